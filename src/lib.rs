@@ -1,0 +1,1 @@
+//! Pooled GPU and host buffers.
