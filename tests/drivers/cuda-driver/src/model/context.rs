@@ -1,0 +1,103 @@
+//! Primary contexts, and each thread's stack of current contexts.
+
+use super::timeline::Clock;
+use super::{Driver, MAX_DEVICES, next_serial};
+use crate::status::{Code, Outcome, misuse};
+
+/// A device's primary context keeps its handle through a reset, as on a real driver.
+const FIRST_CONTEXT_HANDLE: usize = 0xC0C0_0000;
+
+fn device_of(context: usize) -> Outcome<usize> {
+    match context.wrapping_sub(FIRST_CONTEXT_HANDLE) {
+        device @ ..MAX_DEVICES => Ok(device),
+        _ => Err(misuse(Code::INVALID_CONTEXT, format!("{context:#x} is not a context"))),
+    }
+}
+
+fn no_context() -> crate::status::Refusal {
+    misuse(Code::INVALID_CONTEXT, "no context is current on this thread")
+}
+
+impl Driver {
+    pub fn retain_context(&mut self, ordinal: i32) -> Outcome<usize> {
+        let device = self.devices.index(ordinal)?;
+        self.devices.list[device].retains.push(next_serial());
+        Ok(FIRST_CONTEXT_HANDLE + device)
+    }
+
+    pub fn release_context(&mut self, ordinal: i32) -> Outcome {
+        let device = self.devices.index(ordinal)?;
+        let retains = &mut self.devices.list[device].retains;
+        if retains.pop().is_none() {
+            let what = format!("the context of device {device} is not retained");
+            return Err(misuse(Code::INVALID_CONTEXT, what));
+        }
+        if retains.is_empty() {
+            self.timeline.finish(&self.timeline.end_of_device(device));
+            self.destroy_context_resources(device);
+        }
+        Ok(())
+    }
+
+    /// Null when the thread has none.
+    pub fn current_context(&self) -> usize {
+        self.context_stacks.get(&self.thread).and_then(|stack| stack.last().copied()).unwrap_or(0)
+    }
+
+    pub fn set_context(&mut self, context: usize) -> Outcome {
+        if context != 0 {
+            device_of(context)?;
+        }
+        let stack = self.context_stack();
+        stack.pop();
+        stack.extend((context != 0).then_some(context));
+        Ok(())
+    }
+
+    pub fn push_context(&mut self, context: usize) -> Outcome {
+        device_of(context)?;
+        self.context_stack().push(context);
+        Ok(())
+    }
+
+    pub fn pop_context(&mut self) -> Outcome<usize> {
+        self.context_stack().pop().ok_or_else(no_context)
+    }
+
+    pub fn current_device(&self) -> Outcome<usize> {
+        match self.current_context() {
+            0 => Err(no_context()),
+            context => self.live_context(context),
+        }
+    }
+
+    pub fn synchronize_context(&mut self) -> Outcome {
+        self.block_until(&self.timeline.end_of_device(self.current_device()?));
+        Ok(())
+    }
+
+    /// Runs all pending work without counting as a wait.
+    pub fn drain(&mut self) {
+        for device in 0..MAX_DEVICES {
+            self.timeline.finish(&self.timeline.end_of_device(device));
+        }
+    }
+
+    pub(super) fn live_context(&self, context: usize) -> Outcome<usize> {
+        let device = device_of(context)?;
+        if self.devices.list[device].retains.is_empty() {
+            let what = format!("the context of device {device} was destroyed");
+            return Err(misuse(Code::CONTEXT_IS_DESTROYED, what));
+        }
+        Ok(device)
+    }
+
+    pub(super) fn block_until(&mut self, clock: &Clock) {
+        self.host_waits += 1;
+        self.timeline.finish(clock);
+    }
+
+    fn context_stack(&mut self) -> &mut Vec<usize> {
+        self.context_stacks.entry(self.thread).or_default()
+    }
+}

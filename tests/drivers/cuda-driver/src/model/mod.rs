@@ -1,0 +1,80 @@
+//! The driver's state and rules, in safe code.
+
+mod access;
+mod allocation;
+mod contents;
+mod context;
+mod copy;
+mod device;
+mod event;
+mod faults;
+mod history;
+mod kernels;
+mod leaks;
+mod module;
+mod range_map;
+mod storage;
+mod stream;
+mod timeline;
+mod vmm;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+pub use device::MAX_DEVICES;
+pub use module::LaunchShape;
+pub use vmm::{AccessDescription, AllocationProperties};
+
+use crate::status::{Code, Outcome};
+
+/// A number never given out twice in this process, even across resets.
+pub fn next_serial() -> usize {
+    // Starts past null and the special stream handles, because serials double as handles.
+    static NEXT: AtomicUsize = AtomicUsize::new(16);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+#[derive(Default)]
+pub struct Driver {
+    /// The entry point being served, and the thread that called it.
+    call: &'static str,
+    thread: usize,
+
+    initialized: bool,
+    pub devices: device::Devices,
+    context_stacks: HashMap<usize, Vec<usize>>,
+
+    pub timeline: timeline::Timeline,
+    streams: stream::Streams,
+    events: BTreeMap<usize, event::Event>,
+    modules: BTreeMap<usize, module::Module>,
+    functions: BTreeMap<usize, module::Function>,
+
+    regions: BTreeMap<usize, access::Region>,
+    reservations: BTreeMap<usize, vmm::Reservation>,
+    physical: BTreeMap<usize, vmm::Physical>,
+    pinned_bytes: usize,
+
+    pub faults: faults::Faults,
+    pub host_waits: u64,
+    pub violations: Vec<String>,
+    leaks: leaks::Leaks,
+}
+
+impl Driver {
+    /// Counts a call and decides whether it may go ahead.
+    pub fn enter(&mut self, call: &'static str, thread: usize) -> Outcome {
+        self.call = call;
+        self.thread = thread;
+        self.faults.admit(call)?;
+        if self.initialized || matches!(call, "cuInit" | "cuDriverGetVersion") {
+            Ok(())
+        } else {
+            Err(Code::NOT_INITIALIZED.into())
+        }
+    }
+
+    pub fn report(&mut self, violation: &str) {
+        self.violations.push(format!("{}: {violation}", self.call));
+    }
+}

@@ -1,0 +1,96 @@
+//! Stream handles, and the queue that each one means.
+
+use std::collections::BTreeMap;
+
+use super::Driver;
+use super::timeline::{Kind, QueueId};
+use crate::status::{Code, Outcome, misuse, require};
+
+const NULL: usize = 0;
+const LEGACY: usize = 1;
+const PER_THREAD: usize = 2;
+const FIRST_CREATED_HANDLE: usize = 0x5700_0000;
+
+#[derive(Default)]
+pub struct Streams {
+    pub created: BTreeMap<usize, QueueId>,
+    /// Reused at once, to expose code that takes a handle for an identity.
+    spare_handles: Vec<usize>,
+    /// Keyed by device and, for a per-thread stream, by thread.
+    built_in: BTreeMap<(usize, Option<usize>), QueueId>,
+}
+
+impl Driver {
+    pub fn create_stream(&mut self, flags: u32) -> Outcome<usize> {
+        let device = self.current_device()?;
+        require!(flags <= 1, "unknown flags {flags:#x}");
+        let kind = if flags == 1 { Kind::NonBlocking } else { Kind::Blocking };
+        let Streams { created, spare_handles, .. } = &mut self.streams;
+        let handle = spare_handles.pop().unwrap_or(FIRST_CREATED_HANDLE + 16 * created.len());
+        created.insert(handle, self.timeline.open(device, kind));
+        Ok(handle)
+    }
+
+    pub fn destroy_stream(&mut self, stream: usize) -> Outcome {
+        self.current_device()?;
+        let queue = self.created_queue(stream)?;
+        self.streams.created.remove(&stream);
+        self.streams.spare_handles.push(stream);
+        self.timeline.close(queue);
+        Ok(())
+    }
+
+    pub fn synchronize_stream(&mut self, stream: usize) -> Outcome {
+        let queue = self.queue(stream)?;
+        self.block_until(&self.timeline.end_of_queue(queue));
+        Ok(())
+    }
+
+    pub fn query_stream(&mut self, stream: usize) -> Outcome {
+        let queue = self.queue(stream)?;
+        match self.timeline.unfinished(&self.timeline.end_of_queue(queue)) {
+            Some(_) => Err(Code::NOT_READY.into()),
+            None => Ok(()),
+        }
+    }
+
+    pub fn queue(&mut self, stream: usize) -> Outcome<QueueId> {
+        self.current_device()?;
+        self.queue_without_context(stream)
+    }
+
+    /// Needs a current context only for the special handles, which mean nothing without one.
+    pub fn queue_without_context(&mut self, stream: usize) -> Outcome<QueueId> {
+        let (kind, thread) = match stream {
+            NULL | LEGACY => (Kind::Legacy, None),
+            PER_THREAD => (Kind::PerThread, Some(self.thread)),
+            _ => return self.created_queue(stream),
+        };
+        let device = self.current_device()?;
+        let entry = self.streams.built_in.entry((device, thread));
+        Ok(*entry.or_insert_with(|| self.timeline.open(device, kind)))
+    }
+
+    pub(super) fn close_streams_of(&mut self, device: usize) {
+        let Streams { created, spare_handles, built_in } = &mut self.streams;
+        let mut close_if_owned = |queue: QueueId| {
+            let owned = self.timeline.device(queue) == device;
+            if owned {
+                self.timeline.close(queue);
+            }
+            owned
+        };
+        built_in.retain(|_, queue| !close_if_owned(*queue));
+        created.retain(|&handle, queue| {
+            let closed = close_if_owned(*queue);
+            spare_handles.extend(closed.then_some(handle));
+            !closed
+        });
+    }
+
+    fn created_queue(&self, stream: usize) -> Outcome<QueueId> {
+        self.streams.created.get(&stream).copied().ok_or_else(|| {
+            misuse(Code::INVALID_HANDLE, format!("{stream:#x} is not a live created stream"))
+        })
+    }
+}
