@@ -14,7 +14,8 @@ macro_rules! control {
         // SAFETY: each use repeats a signature from the driver's `ffi/control.rs`, and passes
         // pointers that outlive the call.
         unsafe {
-            let function = $stand_in.driver.get::<unsafe extern "C" fn($($type),*) -> $result>($name);
+            type Function = unsafe extern "C" fn($($type),*) -> $result;
+            let function = $stand_in.driver.get::<Function>($name);
             function.expect("the stand-in exports its controls")($($argument),*)
         }
     }};

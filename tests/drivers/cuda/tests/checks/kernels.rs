@@ -59,7 +59,10 @@ fn a_kernel_must_be_both_in_the_module_and_built_in() {
 
 #[test]
 fn gemm_honours_transposes_strides_and_scalars() {
-    let Some(_gpu) = Gpu::acquire().filter(|_| Gpu::has_cublas()) else { return };
+    let Some(_gpu) = Gpu::acquire() else { return };
+    if !Gpu::has_cublas() {
+        return eprintln!("skipped: the real driver has no cuBLAS");
+    }
     let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
     let blas = CudaBlas::new(stream.clone()).unwrap();
     // A is [1 2 3; 4 5 6] and B is [7 8; 9 10; 11 12], each stored both ways.
