@@ -1,0 +1,246 @@
+//! Free blocks, binned by size.
+//!
+//! Each power of two is cut into 32 bins, and two levels of bitmaps find the next bin that has
+//! anything. A bin is a ring of nodes, oldest first, which gives younger blocks time to merge.
+//!
+//! The nodes are kept here rather than in descriptors. A search thus touches no managed memory, and
+//! one damaged descriptor cannot cut a list.
+
+use crate::block::{BlockId, NOT_FREE};
+
+const BINS_PER_DOUBLING_LOG2: u32 = 5;
+const SIZE_BINS: usize = 64 << BINS_PER_DOUBLING_LOG2;
+
+/// The bin for the free ends of growing chunks. Searches by size never reach it.
+pub const TAILS: usize = SIZE_BINS - 1;
+
+/// The bin for `size`, from 1 to `isize::MAX`. Never decreases as `size` grows.
+#[inline(always)]
+pub fn bin_of(size: usize) -> usize {
+    // A float's exponent and leading mantissa bits are exactly a two-level index.
+    let bits =
+        (size as i64 as f64).to_bits() >> (f64::MANTISSA_DIGITS - 1 - BINS_PER_DOUBLING_LOG2);
+    (bits as usize - (1023 << BINS_PER_DOUBLING_LOG2)) % SIZE_BINS
+}
+
+#[derive(Clone, Copy)]
+pub struct Node<I> {
+    /// In the node that heads a bin: at least the size of every block in it.
+    pub size: usize,
+    pub block: I,
+    prev: u32,
+    next: u32,
+}
+
+pub struct Bins<I> {
+    /// Node `b` heads the ring of bin `b`; those from `SIZE_BINS` on stand for blocks.
+    nodes: Vec<Node<I>>,
+    first_vacant: u32,
+    occupied: [u64; SIZE_BINS / 64],
+    occupied_words: u64,
+}
+
+impl<I: BlockId> Bins<I> {
+    pub fn new() -> Self {
+        let head = |bin| Node { size: 0, block: I::NONE, prev: bin, next: bin };
+        Self {
+            nodes: (0..SIZE_BINS as u32).map(head).collect(),
+            first_vacant: NOT_FREE,
+            occupied: [0; SIZE_BINS / 64],
+            occupied_words: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn node(&self, node: u32) -> &Node<I> {
+        &self.nodes[node as usize]
+    }
+
+    /// Whether `node` stands for exactly this block.
+    #[inline(always)]
+    pub fn lists(&self, node: u32, block: I, size: usize) -> bool {
+        self.nodes.get(node as usize).is_some_and(|node| node.block == block && node.size == size)
+    }
+
+    /// The oldest block of the first bin whose oldest block has `size` bytes. O(1).
+    ///
+    /// `None` still leaves the younger blocks in the bin of `size` itself.
+    #[inline(always)]
+    pub fn closest(&self, size: usize) -> Option<u32> {
+        let bin = self.next_occupied(bin_of(size))?;
+        let oldest = self.nodes[bin].next;
+        if self.node(oldest).size >= size {
+            return Some(oldest);
+        }
+        Some(self.nodes[self.next_occupied(bin + 1)?].next)
+    }
+
+    /// Looks at every block of at least `size` bytes, small bins first, until one `fits`.
+    pub fn scan(&mut self, size: usize, mut fits: impl FnMut(&Node<I>) -> bool) -> Option<u32> {
+        let mut from = bin_of(size);
+        while let Some(bin) = self.next_occupied(from) {
+            from = bin + 1;
+            if self.nodes[bin].size < size {
+                continue;
+            }
+            // Youngest first: the old ones are those that earlier scans passed over.
+            let (mut at, mut largest) = (self.nodes[bin].prev, 0);
+            while at as usize != bin {
+                let node = self.node(at);
+                if node.size >= size && fits(node) {
+                    return Some(at);
+                }
+                (at, largest) = (node.prev, largest.max(node.size));
+            }
+            // The next request of this size need not walk the bin again.
+            self.nodes[bin].size = largest;
+        }
+        None
+    }
+
+    #[inline(always)]
+    fn next_occupied(&self, from: usize) -> Option<usize> {
+        let word = from / 64;
+        let here = self.occupied.get(word)? & (u64::MAX << (from % 64));
+        let bin = if here != 0 {
+            word * 64 + here.trailing_zeros() as usize
+        } else {
+            let word = (self.occupied_words & (!1 << word)).trailing_zeros() as usize;
+            word * 64 + self.occupied.get(word)?.trailing_zeros() as usize
+        };
+        (bin < TAILS).then_some(bin)
+    }
+
+    /// The nodes of one bin, oldest first.
+    #[inline]
+    pub fn ring(&self, bin: usize) -> impl Iterator<Item = u32> {
+        std::iter::successors(Some(self.nodes[bin].next), |&at| Some(self.node(at).next))
+            .take_while(move |&at| at as usize != bin)
+    }
+
+    /// A node that is in no bin yet.
+    #[inline(always)]
+    pub fn create(&mut self) -> u32 {
+        let node = self.first_vacant;
+        match self.nodes.get(node as usize) {
+            Some(vacant) => {
+                self.first_vacant = vacant.next;
+                node
+            }
+            None => self.push_node(),
+        }
+    }
+
+    #[cold]
+    fn push_node(&mut self) -> u32 {
+        // Grows by a quarter, not by doubling, to bound the metadata of a block.
+        if self.nodes.len() == self.nodes.capacity() {
+            self.nodes.reserve_exact(self.nodes.len() / 4);
+        }
+        self.nodes.push(Node { size: 0, block: I::NONE, prev: NOT_FREE, next: NOT_FREE });
+        u32::try_from(self.nodes.len() - 1).expect("blocks are limited")
+    }
+
+    /// Puts a node that is in no bin at the young end of `bin`.
+    #[inline(always)]
+    pub fn link(&mut self, node: u32, bin: usize, block: I, size: usize) {
+        let nodes = self.nodes.as_mut_slice();
+        let head = &mut nodes[bin];
+        let youngest = std::mem::replace(&mut head.prev, node);
+        head.size = head.size.max(size);
+        nodes[youngest as usize].next = node;
+        nodes[node as usize] = Node { size, block, prev: youngest, next: bin as u32 };
+        let word = bin % SIZE_BINS / 64;
+        self.occupied[word] |= 1 << (bin % 64);
+        self.occupied_words |= 1 << word;
+    }
+
+    /// Takes a node out of its bin, to be linked again.
+    #[inline(always)]
+    pub fn unlink(&mut self, node: u32) {
+        let nodes = self.nodes.as_mut_slice();
+        let Node { prev, next, .. } = nodes[node as usize];
+        nodes[prev as usize].next = next;
+        nodes[next as usize].prev = prev;
+        if prev == next {
+            let (word, bit) = (prev as usize % SIZE_BINS / 64, prev % 64);
+            self.occupied[word] &= !(1 << bit);
+            self.occupied_words &= !(u64::from(self.occupied[word] == 0) << word);
+        }
+    }
+
+    /// Takes a node out of its bin for good.
+    #[inline(always)]
+    pub fn remove(&mut self, node: u32) {
+        self.unlink(node);
+        let vacant = &mut self.nodes[node as usize];
+        (vacant.block, vacant.next) = (I::NONE, self.first_vacant);
+        self.first_vacant = node;
+    }
+
+    /// The node of `block`, found without its descriptor.
+    pub fn node_of(&self, block: I) -> Option<u32> {
+        self.nodes.iter().position(|node| node.block == block).map(|node| node as u32)
+    }
+
+    /// The size of the largest free block, or 0.
+    pub fn largest(&self) -> usize {
+        let top = (0..TAILS).rev().find(|&bin| self.is_occupied(bin));
+        let candidates = top.into_iter().chain([TAILS]).flat_map(|bin| self.ring(bin));
+        candidates.map(|node| self.node(node).size).max().unwrap_or(0)
+    }
+
+    fn is_occupied(&self, bin: usize) -> bool {
+        self.occupied[bin / 64] >> (bin % 64) & 1 == 1
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        self.nodes.capacity() * size_of::<Node<I>>()
+    }
+
+    /// Checks the rings and bitmaps, and lists every node with its bin.
+    pub fn check(&self) -> Result<Vec<(u32, usize)>, &'static str> {
+        let mut listed = Vec::new();
+        for (word, &bits) in self.occupied.iter().enumerate() {
+            if (self.occupied_words >> word & 1 == 1) != (bits != 0) {
+                return Err("the two bitmap levels disagree");
+            }
+        }
+        for (bin, head) in self.nodes[..SIZE_BINS].iter().enumerate() {
+            let (mut prev, mut at) = (bin as u32, head.next);
+            if self.is_occupied(bin) != (at != prev) {
+                return Err("a bin disagrees with its bitmap");
+            }
+            while at as usize != bin {
+                let node = self.node(at);
+                if node.prev != prev || node.size > head.size {
+                    return Err("a bin's ring is broken");
+                }
+                listed.push((at, bin));
+                (prev, at) = (at, node.next);
+            }
+            if head.prev != prev {
+                return Err("a bin's ring is not closed");
+            }
+        }
+        Ok(listed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bins_rise_with_size_and_stay_below_the_tails() {
+        let edges = (0..usize::BITS - 1).flat_map(|shift| {
+            let base = 1usize << shift;
+            [base, base + base / 32, base + base / 2, base + (base - 1)]
+        });
+        let bins: Vec<usize> = edges.map(bin_of).collect();
+        assert!(bins.is_sorted());
+        assert_eq!(bins[0], 0);
+        assert!(bin_of(isize::MAX as usize) < TAILS);
+        assert_eq!(bin_of(33 * 256), bin_of(32 * 256) + 1);
+    }
+}

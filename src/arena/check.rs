@@ -1,0 +1,93 @@
+//! The invariant walk.
+
+use super::{
+    bins::{TAILS, bin_of},
+    heap::Heap,
+};
+use crate::block::{BlockId, BlockKind, BlockState, Corruption, Fault, NOT_FREE, Store};
+use hashbrown::HashMap;
+
+/// What the walk counted, for the heap's owner to hold against its own counters.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub live_blocks: usize,
+    pub live_bytes: usize,
+    pub requested_bytes: usize,
+}
+
+/// The bin that each node was found in. The walk takes out those that it accounts for.
+type Listed = HashMap<u32, usize, ahash::RandomState>;
+
+/// A broken invariant that is no one block's.
+pub fn broken(what: &'static str) -> Corruption {
+    Corruption { address: 0, fault: Fault::Invariant(what) }
+}
+
+impl<S: Store, T> Heap<S, T> {
+    /// Verifies every guard and every invariant. Damage that was ever found is reported again.
+    pub fn check(&self) -> Result<Tally, Corruption> {
+        if let Some(damage) = self.first_damage() {
+            return Err(damage);
+        }
+        let mut listed: Listed = self.bins.check().map_err(broken)?.into_iter().collect();
+        let mut tally = Tally::default();
+        for (index, _) in self.chunks() {
+            self.check_chunk(index, &mut listed, &mut tally)?;
+        }
+        if !listed.is_empty() {
+            return Err(broken("a bin lists a block that is in no chunk"));
+        }
+        Ok(tally)
+    }
+
+    fn check_chunk(
+        &self,
+        index: usize,
+        listed: &mut Listed,
+        tally: &mut Tally,
+    ) -> Result<(), Corruption> {
+        let chunk = self.chunk(index);
+        let (mut left, mut left_is_free) = (S::Id::NONE, false);
+        let (mut id, mut start) = (chunk.first, chunk.start);
+
+        while id != S::Id::NONE {
+            let (links, body) = self.cache.load(id).map_err(|fault| self.corruption(id, fault))?;
+            let ensure = |holds: bool, what| {
+                holds.then_some(()).ok_or_else(|| self.corruption(id, Fault::Invariant(what)))
+            };
+            let (is_free, is_last) = (body.tag.is(BlockKind::Free), links.right == S::Id::NONE);
+
+            ensure(links.left == left, "it does not point back at its left buddy")?;
+            ensure(body.start == start, "it does not start where its left buddy ends")?;
+            ensure(body.start % self.granule == 0, "it is misaligned")?;
+            ensure(body.tag.chunk() == index, "it names another chunk")?;
+            ensure(body.size >= (body.requested + S::HEADER).max(1), "it is too small")?;
+            ensure(is_free == (links.node != NOT_FREE), "its kind and its links disagree")?;
+            ensure(
+                is_free == (body.tag.state() == BlockState::Idle),
+                "its kind and state disagree",
+            )?;
+            if is_free {
+                let bin = if is_last && chunk.grows { TAILS } else { bin_of(body.size) };
+                ensure(!left_is_free, "it did not merge with its free left buddy")?;
+                ensure(listed.remove(&links.node) == Some(bin), "it is not in its bin")?;
+                ensure(self.bins.lists(links.node, id, body.size), "its bin has it wrong")?;
+            } else if body.tag.is(BlockKind::Huge) {
+                ensure(body.size == chunk.len, "it is huge but shares its chunk")?;
+            } else {
+                ensure(body.tag.is(BlockKind::Arena), "it has no kind")?;
+            }
+            if !is_free && body.tag.state() != BlockState::Fenced {
+                tally.live_blocks += 1;
+                tally.live_bytes += body.size;
+                tally.requested_bytes += body.requested;
+            }
+            (left, left_is_free, id, start) = (id, is_free, links.right, body.end());
+        }
+
+        if left != chunk.last || start != chunk.start + chunk.len {
+            return Err(broken("a chunk's blocks do not reach its end"));
+        }
+        Ok(())
+    }
+}

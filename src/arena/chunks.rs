@@ -1,0 +1,158 @@
+//! Adding, growing, shrinking and removing the chunks of a heap.
+
+use super::{
+    heap::{Heap, Placed},
+    search::padding,
+};
+use crate::block::{BlockId, BlockKind, Body, Links, NOT_FREE, Store, Tag};
+
+/// One region of memory. Blocks tile `start..start + len` with no gaps.
+pub struct Chunk<I, T> {
+    pub start: usize,
+    pub len: usize,
+    /// Whether `len` can change. The free end of such a chunk is the last choice.
+    pub grows: bool,
+    pub data: T,
+    pub(super) first: I,
+    pub(super) last: I,
+}
+
+impl<S: Store, T> Heap<S, T> {
+    #[inline(always)]
+    pub fn chunk(&self, index: usize) -> &Chunk<S::Id, T> {
+        self.chunks[index].as_ref().expect("the chunk exists")
+    }
+
+    #[inline(always)]
+    pub(super) fn chunk_mut(&mut self, index: usize) -> &mut Chunk<S::Id, T> {
+        self.chunks[index].as_mut().expect("the chunk exists")
+    }
+
+    pub fn data_mut(&mut self, index: usize) -> &mut T {
+        &mut self.chunk_mut(index).data
+    }
+
+    pub fn chunks(&self) -> impl Iterator<Item = (usize, &Chunk<S::Id, T>)> {
+        self.chunks.iter().enumerate().filter_map(|(index, chunk)| Some((index, chunk.as_ref()?)))
+    }
+
+    pub fn can_add_chunk(&self) -> bool {
+        self.chunks.len() - self.vacant_chunks.len() < Tag::MAX_CHUNKS
+    }
+
+    /// Adds a chunk with no bytes yet. `start` is a multiple of the granule.
+    pub fn add_chunk(&mut self, start: usize, grows: bool, data: T) -> usize {
+        assert!(self.can_add_chunk());
+        let index = self.vacant_chunks.pop().unwrap_or_else(|| {
+            self.chunks.push(None);
+            self.chunks.len() - 1
+        });
+        let none = S::Id::NONE;
+        self.chunks[index] = Some(Chunk { start, len: 0, grows, data, first: none, last: none });
+        index
+    }
+
+    /// Removes a chunk that has no bytes.
+    pub fn remove_chunk(&mut self, index: usize) {
+        assert_eq!(self.chunk(index).len, 0);
+        self.chunks[index] = None;
+        self.vacant_chunks.push(index);
+    }
+
+    /// Adds `bytes` free bytes at the end of a chunk.
+    pub fn extend(&mut self, index: usize, bytes: usize) {
+        let chunk = self.chunk(index);
+        let (start, left) = (chunk.start + chunk.len, chunk.last);
+        let id = self.cache.create(start);
+        let links = Links { node: NOT_FREE, left, right: S::Id::NONE };
+        let body = Body::free(index, start, bytes);
+        self.cache.save(id, links, body);
+        self.relink(left, |links| links.right = id);
+        let chunk = self.chunk_mut(index);
+        chunk.len += bytes;
+        if left == S::Id::NONE {
+            chunk.first = id;
+        }
+        self.merge_and_bin(id, links, body);
+    }
+
+    /// The number of free bytes at the end of a chunk.
+    pub fn free_tail(&mut self, index: usize) -> usize {
+        self.load_tail(index).map_or(0, |(_, body)| body.size)
+    }
+
+    fn load_tail(&mut self, index: usize) -> Option<(Links<S::Id>, Body)> {
+        self.free_buddy(self.chunk(index).last, |links| links.right == S::Id::NONE)
+    }
+
+    /// The bytes that a chunk must grow by to hold a request at its end.
+    pub fn shortfall(&mut self, index: usize, requested: usize, align: usize) -> usize {
+        let tail = self.free_tail(index);
+        let chunk = self.chunk(index);
+        let pad = padding::<S>(chunk.start + chunk.len - tail, align);
+        (pad + self.block_size(requested)).saturating_sub(tail)
+    }
+
+    /// Cuts `bytes` off the end of a chunk, if they are all free.
+    pub fn shrink(&mut self, index: usize, bytes: usize) -> bool {
+        let Some((links, tail)) = self.load_tail(index).filter(|(_, tail)| tail.size >= bytes)
+        else {
+            return false;
+        };
+        let id = self.chunk(index).last;
+        if bytes < tail.size {
+            self.bins.unlink(links.node);
+            self.save_free(id, links, Body { size: tail.size - bytes, ..tail });
+            self.chunk_mut(index).len -= bytes;
+        } else {
+            self.bins.remove(links.node);
+            self.drop_last(index, links.left, bytes);
+        }
+        true
+    }
+
+    fn drop_last(&mut self, index: usize, left: S::Id, bytes: usize) {
+        let chunk = self.chunk_mut(index);
+        let last = std::mem::replace(&mut chunk.last, left);
+        chunk.len -= bytes;
+        if left == S::Id::NONE {
+            chunk.first = left;
+        }
+        self.cache.invalidate(last);
+        self.relink(left, |links| links.right = S::Id::NONE);
+    }
+
+    /// Fills a chunk that has no bytes yet with one huge block. `len` bytes are there, enough for
+    /// any alignment pad, and the chunk starts after that pad from now on.
+    pub fn place_huge(
+        &mut self,
+        index: usize,
+        len: usize,
+        requested: usize,
+        align: usize,
+    ) -> Placed<S::Id> {
+        let pad = padding::<S>(self.chunk(index).start, align);
+        let (start, size) = (self.chunk(index).start + pad, len - pad);
+        assert!(size >= requested + S::HEADER);
+        let id = self.cache.create(start);
+        let tag = self.next_tag(index, BlockKind::Huge);
+        let links = Links { node: NOT_FREE, left: S::Id::NONE, right: S::Id::NONE };
+        self.cache.save(id, links, Body { start, size, requested, tag });
+        let chunk = self.chunk_mut(index);
+        (chunk.start, chunk.len, chunk.first, chunk.last) = (start, size, id, id);
+        Placed { id, tag, address: start + S::HEADER, size }
+    }
+
+    /// Undoes `place_huge`: the chunk has no bytes again, and starts at `start`. Refused if the
+    /// block is damaged.
+    pub fn clear_huge(&mut self, index: usize, start: usize) -> bool {
+        let chunk = self.chunk(index);
+        let len = chunk.len;
+        if self.load_if(chunk.first, |_, _, body| body.tag.is(BlockKind::Huge)).is_err() {
+            return false;
+        }
+        self.drop_last(index, S::Id::NONE, len);
+        self.chunk_mut(index).start = start;
+        true
+    }
+}

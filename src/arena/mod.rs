@@ -1,0 +1,21 @@
+//! The buddy system: free bins, split, merge and the invariant walk.
+//!
+//! It has one owner, no locks and no device. [`Heap`] is the algorithm, over either store;
+//! [`Arena`] is its public face.
+
+#![forbid(unsafe_code)]
+
+mod bins;
+mod check;
+mod chunks;
+mod damage;
+mod heap;
+mod offsets;
+mod search;
+#[cfg(test)]
+mod tests;
+mod walk;
+
+pub(crate) use check::broken;
+pub(crate) use heap::{Heap, MAX_BLOCKS, MAX_REQUEST, Miss, Placed};
+pub use offsets::{Arena, ArenaError, Block};

@@ -1,0 +1,21 @@
+//! Descriptors, their guards, and the [`MetadataCache`] that stores them.
+//!
+//! This layer knows what a block is, but not how blocks split or merge.
+
+#![deny(unsafe_code)]
+
+mod cache;
+mod corruption;
+mod descriptor;
+mod guard;
+#[allow(unsafe_code)]
+mod inline;
+mod record;
+mod slab;
+
+pub(crate) use cache::{MetadataCache, Store};
+pub use corruption::{Corruption, Fault};
+pub use descriptor::{BlockKind, BlockState, Descriptor};
+pub(crate) use inline::InlineStore;
+pub(crate) use record::{BlockId, Body, Links, NOT_FREE, Tag};
+pub(crate) use slab::SlabStore;
