@@ -1,1 +1,43 @@
-//! Pooled GPU and host buffers.
+//! GPU and host buffers from pooled memory.
+//!
+//! ```
+//! use device_buddy::{Pool, backend::Host};
+//!
+//! let pool = Pool::builder(Host::new()).limit(8 << 30).build()?;
+//! let mut x = pool.alloc_zeroed::<f32>(1 << 20)?;
+//! x[0] = 1.0;
+//! # Ok::<(), device_buddy::Error>(())
+//! ```
+//!
+//! - A [`Pool`] takes memory from a [`backend`] and hands out [`Buffer`]s, which return to it on drop.
+//! - An [`Arena`] is the same allocator for memory that you own: it hands out offsets.
+//! - Every block has a guarded [`Descriptor`], so damage is reported as [`Corruption`] rather than
+//!   followed.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cuda` (default) | `backend::Cuda` and `interop::cudarc`. Builds with no toolkit; the driver is loaded at run time |
+//! | `trace` | `trace`: reading, writing and replaying allocation logs |
+//! | `cli` | The `device-buddy` command |
+
+mod arena;
+pub mod backend;
+mod block;
+#[cfg(feature = "cuda")]
+pub mod interop;
+mod pool;
+mod sync;
+#[cfg(feature = "trace")]
+pub mod trace;
+
+pub use arena::{Arena, ArenaError, Block};
+pub use block::{BlockKind, BlockState, Corruption, Descriptor, Fault};
+pub use bytemuck::Pod;
+pub use pool::{
+    BadFree, Buffer, CastError, Error, Growth, OutOfMemory, Pool, PoolBuilder, SharedBuffer,
+    Shortage, Stats, Uninit, View, ViewMut,
+};
+
+#[cfg(all(doctest, feature = "cuda"))]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -1,0 +1,104 @@
+//! Reaching the driver without a panic, and in the right context.
+//!
+//! These calls go through cudarc's `sys` layer. Its safe layer keeps the errors of drops and returns
+//! them from the next call in place of doing that call's work, which a fence cannot afford.
+
+use crate::backend::BackendError;
+use cudarc::driver::{DriverError, sys};
+use std::{mem::MaybeUninit, sync::OnceLock};
+
+/// Calls a driver function, and names it if it fails.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::backend::cuda::driver::outcome(
+            stringify!($function),
+            cudarc::driver::sys::$function($($argument),*),
+        )
+    };
+}
+pub(super) use call;
+
+pub fn outcome(call: &'static str, code: sys::CUresult) -> Result<(), BackendError> {
+    code.result().map_err(|error| failure(call, error))
+}
+
+/// Keeps the code as a number: formatting cudarc's error calls the driver, which may be gone.
+pub fn failure(call: &'static str, error: DriverError) -> BackendError {
+    match error.0 {
+        sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => BackendError::OutOfMemory,
+        code => BackendError::Call { call, code: code as i32 },
+    }
+}
+
+/// Runs a call that writes one result.
+///
+/// # Safety
+///
+/// `fill` initialises its argument when it succeeds.
+pub unsafe fn output<T>(
+    fill: impl FnOnce(*mut T) -> Result<(), BackendError>,
+) -> Result<T, BackendError> {
+    let mut value = MaybeUninit::uninit();
+    fill(value.as_mut_ptr())?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { value.assume_init() })
+}
+
+/// Makes sure that the driver is there, since cudarc panics when a library or a symbol is not.
+pub fn probe() -> Result<(), BackendError> {
+    /// In cudarc's order, so that both find the same library.
+    const LIBRARIES: [&str; 3] = ["libcuda.so", "libcuda.so.1", "nvcuda.dll"];
+    /// The youngest functions that the backend calls: a driver with these has the rest.
+    const SYMBOLS: [&str; 3] = ["cuInit", "cuMemMap", "cuDevicePrimaryCtxRelease_v2"];
+    // Kept loaded, because drivers do not survive being unloaded.
+    static DRIVER: OnceLock<libloading::Library> = OnceLock::new();
+
+    if usize::BITS < 64 {
+        return Err(BackendError::Unsupported("CUDA on a 32-bit host"));
+    }
+    let driver = match DRIVER.get() {
+        Some(driver) => driver,
+        None => {
+            // SAFETY: this is the library that cudarc would load, with the same initialisers.
+            let load = |name| unsafe { libloading::Library::new(name) }.ok();
+            let found = LIBRARIES.into_iter().find_map(load);
+            let found = found.ok_or(BackendError::NoDriver("the CUDA library was not found"))?;
+            DRIVER.get_or_init(|| found)
+        }
+    };
+    // SAFETY: the symbols are looked up, never called.
+    let has = |name| unsafe { driver.get::<unsafe extern "C" fn()>(name) }.is_ok();
+    if !SYMBOLS.into_iter().all(has) {
+        return Err(BackendError::NoDriver("the CUDA driver is older than version 11"));
+    }
+    Ok(())
+}
+
+/// A context that something else keeps alive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Context(pub sys::CUcontext);
+
+// SAFETY: the driver lets any thread use a context.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    /// Runs `work` with this context current, then puts back the one that was. The pool is called
+    /// from within cudarc's methods, which have bound a context and rely on it.
+    pub fn run<T>(self, work: impl FnOnce() -> Result<T, BackendError>) -> Result<T, BackendError> {
+        // SAFETY: the call writes a context or null.
+        let before = unsafe { output(|current| call!(cuCtxGetCurrent(current))) }?;
+        if before == self.0 {
+            return work();
+        }
+        // SAFETY: the driver checks context handles.
+        unsafe { call!(cuCtxSetCurrent(self.0)) }?;
+        let result = work();
+        if !before.is_null() {
+            // SAFETY: as above. Failing here must not undo `work`, whose result has to be owned.
+            _ = unsafe { call!(cuCtxSetCurrent(before)) };
+        }
+        result
+    }
+}

@@ -1,0 +1,100 @@
+//! The ways to get a CUDA backend.
+
+use super::{
+    Cuda,
+    driver::{call, failure, output, probe},
+    stream::Stream,
+    vmm,
+};
+use crate::backend::{BackendError, Properties, Ranges, properties::DEVICE_PIECE};
+use cudarc::driver::{CudaContext, CudaStream, sys};
+use std::sync::Arc;
+
+/// A cudarc context around a handle that is not ours. cudarc would destroy the handle on drop.
+#[derive(Debug)]
+pub(super) struct Borrowed(Option<Arc<CudaContext>>);
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        // Frees the `Arc`'s memory if this is its last owner; otherwise nobody ever drops it.
+        std::mem::forget(self.0.take().map(Arc::try_unwrap));
+    }
+}
+
+impl Cuda {
+    /// The device numbered `ordinal`, with its default stream as the home stream.
+    ///
+    /// Unlike cudarc's `CudaContext::new`, this does not panic when there is no driver.
+    pub fn open(ordinal: usize) -> Result<Self, BackendError> {
+        use sys::CUresult::{CUDA_ERROR_NO_DEVICE, CUDA_ERROR_STUB_LIBRARY};
+        probe()?;
+        let count = CudaContext::device_count().map_err(|error| match error.0 {
+            CUDA_ERROR_NO_DEVICE => BackendError::NoDevice(ordinal),
+            CUDA_ERROR_STUB_LIBRARY => BackendError::NoDriver("the CUDA library is only a stub"),
+            _ => failure("cuInit", error),
+        })?;
+        if ordinal >= usize::try_from(count).unwrap_or(0) {
+            return Err(BackendError::NoDevice(ordinal));
+        }
+        Self::new(&CudaContext::new(ordinal).map_err(|error| failure("CudaContext::new", error))?)
+    }
+
+    /// The device of a cudarc context, with its default stream as the home stream.
+    pub fn new(context: &Arc<CudaContext>) -> Result<Self, BackendError> {
+        Self::on_stream(&context.default_stream())
+    }
+
+    /// The device of a cudarc stream, with that stream as the home stream.
+    ///
+    /// The per-thread stream is refused: it is another stream on each thread, while a pool's blocks
+    /// pass between threads. Buffers can still be used on it.
+    pub fn on_stream(stream: &Arc<CudaStream>) -> Result<Self, BackendError> {
+        let home = Stream::of(stream);
+        if home.is_per_thread() {
+            return Err(BackendError::Unsupported("the per-thread stream as a home stream"));
+        }
+        let device = stream.context().cu_device();
+        let properties = home.context.run(|| properties(device))?;
+        Ok(Self { stream: Arc::clone(stream), home, device, properties, _borrowed: None })
+    }
+
+    /// A context and a home stream that other code made and owns. A null stream is the default one.
+    ///
+    /// # Safety
+    ///
+    /// `context` is a context of device `ordinal`, and `stream` is a stream of it. Both outlive the
+    /// pool, its buffers, and anything made from [`stream`](Self::stream).
+    pub unsafe fn from_raw(
+        ordinal: usize,
+        context: sys::CUcontext,
+        stream: sys::CUstream,
+    ) -> Result<Self, BackendError> {
+        probe()?;
+        let number = i32::try_from(ordinal).map_err(|_| BackendError::NoDevice(ordinal))?;
+        // SAFETY: the call writes one device.
+        let device = unsafe { output(|device| call!(cuDeviceGet(device, number))) }?;
+        // Bound first: if cudarc had to do it and failed, it would destroy the context.
+        let wrapped = super::driver::Context(context).run(|| {
+            // SAFETY: the caller's promise; and `Borrowed` keeps cudarc from destroying it.
+            unsafe { CudaContext::from_raw_context(ordinal, device, context) }
+                .map_err(|error| failure("CudaContext::from_raw_context", error))
+        })?;
+        let borrowed = Borrowed(Some(Arc::clone(&wrapped)));
+        // SAFETY: the caller's promise.
+        let stream = unsafe { wrapped.wrap_borrowed_stream(stream) };
+        drop(wrapped);
+        let backend = Self::on_stream(&stream)?;
+        Ok(Self { _borrowed: Some(borrowed), ..backend })
+    }
+}
+
+fn properties(device: sys::CUdevice) -> Result<Properties, BackendError> {
+    // SAFETY: the call writes one size.
+    let capacity: usize = unsafe { output(|bytes| call!(cuDeviceTotalMem_v2(bytes, device))) }?;
+    let ranges = vmm::page_size(device)?.map(|page| Ranges {
+        page,
+        span: capacity.saturating_mul(2),
+        piece: DEVICE_PIECE.checked_next_multiple_of(page),
+    });
+    Ok(Properties { capacity, ranges, ..Properties::new(256) })
+}

@@ -1,0 +1,31 @@
+//! Why a backend call failed.
+
+/// Why a backend call failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum BackendError {
+    /// There is not that much memory, or not that many addresses. The pool then asks for less, and
+    /// returns idle memory.
+    #[error("the backend is out of memory")]
+    OutOfMemory,
+    /// The device's driver is not installed, or is too old.
+    #[error("no usable driver: {0}")]
+    NoDriver(&'static str),
+    /// The driver has no device with this number.
+    #[error("there is no device {0}")]
+    NoDevice(usize),
+    /// The backend or the device cannot do this.
+    #[error("not supported: {0}")]
+    Unsupported(&'static str),
+    /// A call to the driver or the operating system failed.
+    #[error("{call} failed with code {code}")]
+    Call {
+        /// The function that was called.
+        call: &'static str,
+        /// What it returned, such as a `CUresult` or an `errno`.
+        code: i32,
+    },
+    /// Any other failure, in a backend's own words.
+    #[error("{0}")]
+    Other(Box<str>),
+}

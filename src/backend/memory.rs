@@ -1,0 +1,67 @@
+//! The kinds of memory. A kind picks the descriptor store, and what a buffer can do.
+
+use crate::block::{InlineStore, SlabStore};
+
+/// A kind of memory: [`CpuMemory`], [`DeviceMemory`] or [`OpaqueMemory`].
+pub trait Memory: sealed::StoreChoice {}
+
+/// Memory whose blocks each have an address of their own, so that it can stand for them.
+pub trait Addressable: Memory {}
+
+/// The host reads and writes it directly. Buffers deref to slices; descriptors are inline.
+#[derive(Debug)]
+pub enum CpuMemory {}
+
+/// It has addresses that the host must not follow. Descriptors stay on the host.
+#[derive(Debug)]
+pub enum DeviceMemory {}
+
+/// It is reached by a handle and an offset, as in wgpu. Descriptors stay on the host, every region
+/// has address 0, and a block's address is its offset.
+#[derive(Debug)]
+pub enum OpaqueMemory {}
+
+impl Memory for CpuMemory {}
+impl Memory for DeviceMemory {}
+impl Memory for OpaqueMemory {}
+impl Addressable for CpuMemory {}
+impl Addressable for DeviceMemory {}
+
+pub(super) mod sealed {
+    pub trait StoreChoice: 'static {
+        type Store: crate::block::Store;
+        const HAS_ADDRESSES: bool = true;
+
+        /// # Safety
+        ///
+        /// The store serves a heap whose chunks are this kind of memory, and that is given only
+        /// handles of live blocks.
+        unsafe fn store() -> Self::Store;
+    }
+}
+
+impl sealed::StoreChoice for CpuMemory {
+    type Store = InlineStore;
+
+    unsafe fn store() -> InlineStore {
+        // SAFETY: the caller promises what `InlineStore` needs.
+        unsafe { InlineStore::new() }
+    }
+}
+
+impl sealed::StoreChoice for DeviceMemory {
+    type Store = SlabStore;
+
+    unsafe fn store() -> SlabStore {
+        SlabStore::default()
+    }
+}
+
+impl sealed::StoreChoice for OpaqueMemory {
+    type Store = SlabStore;
+    const HAS_ADDRESSES: bool = false;
+
+    unsafe fn store() -> SlabStore {
+        SlabStore::default()
+    }
+}

@@ -1,0 +1,48 @@
+//! What a backend tells the pool about itself.
+
+/// The sizes and limits of a backend. Start from [`new`](Self::new) and set what differs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Properties {
+    /// Regions start at multiples of this power of two, and so will all buffers. At least 64 for
+    /// CPU memory.
+    pub alignment: usize,
+    /// Chunk sizes are multiples of this power of two, which is at least `alignment`.
+    pub granularity: usize,
+    /// The most that one call to `allocate` can give.
+    pub max_chunk: usize,
+    /// All the memory there is. A larger request is refused without a call.
+    pub capacity: usize,
+    /// Set if the backend can back a range of addresses page by page.
+    pub ranges: Option<Ranges>,
+}
+
+impl Properties {
+    /// Chunks of any multiple of `alignment`, with no known limit and no ranges.
+    pub fn new(alignment: usize) -> Self {
+        let (max_chunk, capacity) = (usize::MAX, usize::MAX);
+        Self { alignment, granularity: alignment, max_chunk, capacity, ranges: None }
+    }
+}
+
+/// How a backend's address ranges are backed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Ranges {
+    /// Memory is mapped in multiples of this power of two, which is at least the alignment.
+    pub page: usize,
+    /// How many addresses to reserve at a time. The pool takes another range when one is full.
+    pub span: usize,
+    /// If a mapping can only be undone whole: the most to map in one call, a multiple of `page`.
+    pub piece: Option<usize>,
+}
+
+impl Ranges {
+    /// Ranges in which any mapped page can be unmapped by itself.
+    pub fn new(page: usize, span: usize) -> Self {
+        Self { page, span, piece: None }
+    }
+}
+
+/// The piece for devices. Mapping costs time per piece, but one live byte keeps a whole piece.
+pub(super) const DEVICE_PIECE: usize = 64 << 20;

@@ -1,0 +1,81 @@
+//! The command line's grammar.
+
+use bytesize::ByteSize;
+use clap::{Parser, Subcommand, ValueEnum};
+use std::path::PathBuf;
+
+/// Pooled GPU and host memory, tried on your own workload
+#[derive(Parser)]
+#[command(version)]
+pub struct Args {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run allocation logs through a pool, and report its memory use and speed
+    #[command(after_help = "Exit status: 0 done; 1 the work does not fit or a check failed; \
+                            2 bad usage or bad input.")]
+    Replay(ReplayArgs),
+}
+
+#[derive(clap::Args)]
+pub struct ReplayArgs {
+    /// RMM logs, plain or gzipped; each gets a new pool
+    #[arg(required = true, value_name = "TRACE")]
+    pub traces: Vec<PathBuf>,
+
+    /// Where the memory comes from
+    #[arg(long, default_value = "sim")]
+    pub backend: BackendName,
+
+    /// How the pool grows [default: range, where the backend can]
+    #[arg(long)]
+    pub growth: Option<GrowthName>,
+
+    /// The most that the pool may reserve: bytes, or with a unit (8GiB, 500MB)
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub limit: Option<usize>,
+
+    /// Check that buffers never overlap and, on real memory, that marks at their ends survive
+    #[arg(long)]
+    pub verify: bool,
+
+    /// Write the run as an RMM log, with the addresses that the pool chose
+    #[arg(long, value_name = "OUT.csv")]
+    pub log: Option<PathBuf>,
+
+    /// Print one JSON object for each trace instead of a table
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum BackendName {
+    /// A simulated device, with addresses but no memory
+    Sim,
+    /// This machine's memory
+    Host,
+    /// CUDA device 0
+    Cuda,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum GrowthName {
+    /// One address range, backed page by page
+    Range,
+    /// Separate chunks
+    Chunks,
+}
+
+/// The name that the command line has for a value.
+pub fn name_of(value: impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+fn parse_size(text: &str) -> Result<usize, &'static str> {
+    let size: ByteSize = text.trim().parse().map_err(|_| "give bytes, or a size such as 8GiB")?;
+    // The parser saturates.
+    usize::try_from(size.as_u64()).ok().filter(|&size| size < usize::MAX).ok_or("it is too large")
+}

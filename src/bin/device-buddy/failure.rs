@@ -1,0 +1,40 @@
+//! Messages on standard error, and the exit status that goes with them.
+
+use std::{fmt::Display, io::Write, path::Path};
+
+/// In rising order of what the process reports.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Status {
+    Done = 0,
+    WorkFailed = 1,
+    BadInput = 2,
+}
+
+pub struct Failure {
+    pub status: Status,
+    message: String,
+}
+
+impl Failure {
+    pub fn usage(cause: impl Display) -> Self {
+        Self { status: Status::BadInput, message: cause.to_string() }
+    }
+
+    pub fn in_file(status: Status, path: &Path, cause: impl Display) -> Self {
+        Self { status, message: format!("{}: {cause}", printable(path)) }
+    }
+
+    pub fn print(&self) -> Status {
+        _ = writeln!(std::io::stderr(), "error: {}", self.message);
+        self.status
+    }
+}
+
+pub fn warn(path: &Path, message: &str) {
+    _ = writeln!(std::io::stderr(), "warning: {}: {message}", printable(path));
+}
+
+/// A file's name cannot steer the terminal.
+pub fn printable(path: &Path) -> String {
+    path.to_string_lossy().replace(char::is_control, "\u{fffd}")
+}

@@ -1,0 +1,120 @@
+//! `device-buddy replay`.
+
+use crate::{
+    args::{BackendName, GrowthName, ReplayArgs},
+    failure::{Failure, Status, warn},
+    output::Output,
+    report::{Printer, Row},
+};
+use device_buddy::{
+    Growth, Pool,
+    backend::{Backend, Host, Sim},
+    trace::{Gaps, LogReader, Replay, ReplayError, Verify},
+};
+use std::{fs::File, io::ErrorKind, path::Path, process::ExitCode};
+
+pub fn run(args: &ReplayArgs) -> ExitCode {
+    let outcome = check_log_path(args).and_then(|()| match args.backend {
+        BackendName::Sim => replay_all(args, || Ok(Sim::new())),
+        BackendName::Host => replay_all(args, || Ok(Host::new())),
+        #[cfg(feature = "cuda")]
+        BackendName::Cuda => {
+            replay_all(args, || device_buddy::backend::Cuda::open(0).map_err(Failure::usage))
+        }
+        #[cfg(not(feature = "cuda"))]
+        BackendName::Cuda => Err(Failure::usage("this build does not have the `cuda` feature")),
+    });
+    ExitCode::from(outcome.unwrap_or_else(|failure| failure.print()) as u8)
+}
+
+fn check_log_path(args: &ReplayArgs) -> Result<(), Failure> {
+    let Some(log) = &args.log else { return Ok(()) };
+    let [trace] = &args.traces[..] else {
+        return Err(Failure::usage("--log takes one trace only"));
+    };
+    if log.canonicalize().is_ok_and(|log| trace.canonicalize().is_ok_and(|trace| trace == log)) {
+        return Err(Failure::in_file(Status::BadInput, log, "--log would overwrite the trace"));
+    }
+    Ok(())
+}
+
+/// A trace that fails does not stop the rest. The status is the worst of them.
+fn replay_all<B: Backend>(
+    args: &ReplayArgs,
+    backend: impl Fn() -> Result<B, Failure>,
+) -> Result<Status, Failure> {
+    let mut printer = Printer::new(args);
+    let mut status = Status::Done;
+    for trace in &args.traces {
+        match replay_one(args, trace, &build_pool(args, backend()?)?) {
+            Ok(row) => match printer.print(&row) {
+                Ok(()) => {}
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
+                Err(error) => return Err(Failure::usage(format!("cannot print: {error}"))),
+            },
+            Err(failure) => status = status.max(failure.print()),
+        }
+    }
+    Ok(status)
+}
+
+fn build_pool<B: Backend>(args: &ReplayArgs, backend: B) -> Result<Pool<B>, Failure> {
+    let mut builder = Pool::builder(backend);
+    match args.growth {
+        Some(GrowthName::Range) => builder = builder.growth(Growth::Range),
+        Some(GrowthName::Chunks) => builder = builder.growth(Growth::Chunks),
+        None => {}
+    }
+    if let Some(limit) = args.limit {
+        builder = builder.limit(limit);
+    }
+    builder.build().map_err(Failure::usage)
+}
+
+fn replay_one<'a, B: Backend>(
+    args: &ReplayArgs,
+    trace: &'a Path,
+    pool: &Pool<B>,
+) -> Result<Row<'a>, Failure> {
+    let bad = |path, cause: &dyn std::fmt::Display| Failure::in_file(Status::BadInput, path, cause);
+    let file = File::open(trace).map_err(|error| bad(trace, &error))?;
+    let events = LogReader::new(file).map_err(|error| bad(trace, &error))?;
+    let log_path = args.log.as_deref().unwrap_or(trace);
+    let log = args.log.as_deref().map(Output::create).transpose();
+    let log = log.map_err(|error| bad(log_path, &error))?;
+
+    let mut replay = Replay::new(pool).verify(match (args.verify, args.backend) {
+        (false, _) => Verify::Off,
+        (true, BackendName::Sim) => Verify::Addresses,
+        (true, _) => Verify::Contents,
+    });
+    if let Some(log) = &log {
+        replay = replay.log(&log.file);
+    }
+    let outcome = match replay.run(events) {
+        Err(error @ ReplayError::Read(_)) => return Err(bad(trace, &error)),
+        Err(error @ ReplayError::Write(_)) => return Err(bad(log_path, &error)),
+        outcome => outcome,
+    };
+    // A run that did not fit keeps its log, which ends with the request that failed.
+    log.map_or(Ok(()), Output::keep).map_err(|error| bad(log_path, &error))?;
+
+    let report = outcome.map_err(|error| Failure::in_file(Status::WorkFailed, trace, error))?;
+    warn_of(trace, report.gaps);
+    let growth =
+        if pool.growth() == Growth::Range { GrowthName::Range } else { GrowthName::Chunks };
+    Ok(Row { trace, growth, report })
+}
+
+fn warn_of(trace: &Path, gaps: Gaps) {
+    let notes = [
+        (gaps.unmatched_frees, "frees of pointers that it never allocated, skipped"),
+        (gaps.failed_allocations, "failed allocations, skipped"),
+        (gaps.unfreed_allocations, "allocations that it never frees, freed at its end"),
+    ];
+    let notes = notes.iter().filter(|(count, _)| *count > 0);
+    let notes: Vec<_> = notes.map(|(count, what)| format!("{what}: {count}")).collect();
+    if !notes.is_empty() {
+        warn(trace, &format!("the log has {}", notes.join("; ")));
+    }
+}

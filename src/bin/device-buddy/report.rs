@@ -1,0 +1,79 @@
+//! A replay's results, as a table or as JSON lines.
+
+use crate::{
+    args::{GrowthName, ReplayArgs, name_of},
+    failure::printable,
+};
+use bytesize::ByteSize;
+use device_buddy::trace::Report;
+use std::{
+    io::{self, Write},
+    path::Path,
+};
+
+const HEADINGS: [&str; 6] =
+    ["allocations", "peak live", "peak reserved", "efficiency", "backend calls", "ns/op"];
+
+pub struct Row<'a> {
+    pub trace: &'a Path,
+    pub growth: GrowthName,
+    pub report: Report,
+}
+
+/// Prints each row as soon as it is known.
+pub struct Printer<'a> {
+    args: &'a ReplayArgs,
+    name_width: usize,
+    has_heading: bool,
+}
+
+impl<'a> Printer<'a> {
+    pub fn new(args: &'a ReplayArgs) -> Self {
+        let widths = args.traces.iter().map(|trace| printable(trace).chars().count());
+        Self { args, name_width: widths.fold("trace".len(), usize::max), has_heading: false }
+    }
+
+    pub fn print(&mut self, row: &Row<'_>) -> io::Result<()> {
+        let (report, out) = (&row.report, &mut io::stdout().lock());
+        let (backend, growth) = (name_of(self.args.backend), name_of(row.growth));
+        if self.args.json {
+            let object = serde_json::json!({
+                "trace": row.trace.to_string_lossy(),
+                "backend": backend,
+                "growth": growth,
+                "verified": self.args.verify,
+                "allocations": report.allocations,
+                "peak_live_bytes": report.peak_live_bytes,
+                "peak_reserved_bytes": report.peak_reserved_bytes,
+                "efficiency": report.efficiency(),
+                "backend_calls": report.backend_calls,
+                "ns_per_op": report.ns_per_op(),
+            });
+            return writeln!(out, "{object}");
+        }
+
+        if !std::mem::replace(&mut self.has_heading, true) {
+            let verified = if self.args.verify { ", verified" } else { "" };
+            writeln!(out, "backend {backend}, growth {growth}{verified}")?;
+            self.print_line(out, "trace", HEADINGS)?;
+        }
+        let size = |bytes: usize| format!("{:.2}", ByteSize(bytes as u64).display().iec());
+        let cells = [
+            report.allocations.to_string(),
+            size(report.peak_live_bytes),
+            size(report.peak_reserved_bytes),
+            format!("{:.1}%", 100.0 * report.efficiency()),
+            report.backend_calls.to_string(),
+            format!("{:.0}", report.ns_per_op()),
+        ];
+        self.print_line(out, &printable(row.trace), cells.each_ref().map(String::as_str))
+    }
+
+    fn print_line(&self, out: &mut impl Write, name: &str, cells: [&str; 6]) -> io::Result<()> {
+        write!(out, "{name:width$}", width = self.name_width)?;
+        for (cell, heading) in cells.into_iter().zip(HEADINGS) {
+            write!(out, "  {cell:>width$}", width = heading.len().max(10))?;
+        }
+        writeln!(out)
+    }
+}

@@ -1,0 +1,3 @@
+//! Other crates' traits for our buffers.
+
+pub mod cudarc;

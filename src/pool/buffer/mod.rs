@@ -1,0 +1,21 @@
+//! Typed access to pooled memory: owned, uninitialised, borrowed and shared.
+//!
+//! No method here has the name of a slice method with another meaning, so on the host, where
+//! buffers deref to slices, none is hidden.
+
+mod extent;
+#[cfg(feature = "trace")]
+mod marked;
+#[macro_use]
+mod methods;
+mod owned;
+mod shared;
+mod uninit;
+mod view;
+
+#[cfg(feature = "trace")]
+pub(crate) use marked::{Mark, Marked};
+pub use owned::Buffer;
+pub use shared::SharedBuffer;
+pub use uninit::Uninit;
+pub use view::{View, ViewMut};

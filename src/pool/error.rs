@@ -1,0 +1,194 @@
+//! What can go wrong with a pool or a buffer.
+
+use crate::{backend::BackendError, block::Corruption};
+use std::fmt;
+
+/// Why a call on a pool or a buffer failed. Live buffers are as they were, and nothing has leaked.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The request does not fit, even after idle memory was returned.
+    #[error(transparent)]
+    OutOfMemory(Box<OutOfMemory>),
+    /// The size in bytes overflows, or exceeds a quarter of the range of `usize`.
+    #[error("{len} elements of {element_size} bytes are more than any memory holds")]
+    #[non_exhaustive]
+    TooLarge {
+        /// The elements asked for.
+        len: usize,
+        /// The size of one.
+        element_size: usize,
+    },
+    /// The alignment is not a power of two, or exceeds a quarter of the range of `usize`.
+    #[error("{0} is not a usable alignment: it must be a power of two")]
+    BadAlignment(usize),
+    /// The pool has 2<sup>30</sup> live buffers or 2<sup>24</sup> chunks.
+    #[error("the pool cannot number any more buffers or chunks")]
+    TooManyBlocks,
+    /// The two sides of a copy differ in length.
+    #[error("cannot copy {from} elements to {to}: the lengths must be equal")]
+    #[non_exhaustive]
+    LengthMismatch {
+        /// The length of the source.
+        from: usize,
+        /// The length of the target.
+        to: usize,
+    },
+    /// A range does not lie within its buffer.
+    #[error("the range {start}..{end} is not within 0..{len}")]
+    #[non_exhaustive]
+    OutOfBounds {
+        /// The first element asked for.
+        start: usize,
+        /// One past the last.
+        end: usize,
+        /// The length of the buffer.
+        len: usize,
+    },
+    /// The bytes are not a whole number of the new type, or are not aligned for it.
+    #[error("{size} bytes at {address:#x} are not a whole, aligned slice of {to}")]
+    #[non_exhaustive]
+    BadCast {
+        /// Where the bytes start.
+        address: usize,
+        /// How many there are.
+        size: usize,
+        /// The name of the new type.
+        to: &'static str,
+    },
+    /// `free_raw` was given an address that `into_raw` has not handed out. Nothing was freed.
+    #[error("cannot free {address:#x}: {reason}")]
+    #[non_exhaustive]
+    BadFree {
+        /// The address given.
+        address: usize,
+        /// What is there instead.
+        reason: BadFree,
+    },
+    /// A descriptor is damaged. Its block is out of use for good, and the pool carries on.
+    #[error(transparent)]
+    Corrupt(#[from] Corruption),
+    /// The builder's settings or the backend's properties cannot work.
+    #[error("cannot build the pool: {0}")]
+    Config(&'static str),
+    /// The backend failed, other than by running out of memory.
+    #[error(transparent)]
+    Backend(#[from] BackendError),
+}
+
+/// What was at an address that could not be freed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum BadFree {
+    /// It is in none of the pool's memory.
+    #[error("it does not belong to this pool")]
+    Foreign,
+    /// It is inside a live block, but is not the address that was handed out.
+    #[error("it points into the block at {block:#x}")]
+    #[non_exhaustive]
+    Interior {
+        /// The address of that block.
+        block: usize,
+    },
+    /// It is in memory that is free, or that the pool has lately returned.
+    #[error("it is free already")]
+    DoubleFree,
+    /// It is the address of a buffer that frees it by itself.
+    #[error("a buffer owns it")]
+    Owned,
+}
+
+/// The state of a pool when it refused a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// The bytes asked for.
+    pub requested: usize,
+    /// What stood in the way.
+    pub cause: Shortage,
+    /// The pool's limit, if it has one.
+    pub limit: Option<usize>,
+    /// As in [`Stats`](super::Stats).
+    pub live_bytes: usize,
+    /// As in [`Stats`](super::Stats).
+    pub reserved_bytes: usize,
+    /// As in [`Stats`](super::Stats).
+    pub largest_free_block: usize,
+}
+
+/// What kept a pool from growing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Shortage {
+    /// Its limit.
+    Limit,
+    /// The backend has no more.
+    Backend,
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "out of memory: {} ", Bytes(self.requested))?;
+        match (self.cause, self.limit) {
+            (Shortage::Limit, Some(limit)) => {
+                write!(f, "would pass the limit of {}", Bytes(limit))?
+            }
+            _ => f.write_str("is more than the backend can give")?,
+        }
+        let [live, reserved, largest] =
+            [self.live_bytes, self.reserved_bytes, self.largest_free_block].map(Bytes);
+        write!(f, " ({live} live, {reserved} reserved, largest free block {largest})")
+    }
+}
+
+impl std::error::Error for OutOfMemory {}
+
+struct Bytes(usize);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+        match self.0.max(1).ilog(1024) as usize {
+            0 => write!(f, "{} B", self.0),
+            unit => write!(f, "{:.2} {}", self.0 as f64 / 1024f64.powi(unit as i32), UNITS[unit]),
+        }
+    }
+}
+
+/// A cast that was refused, with the buffer, unchanged. `?` turns it into an [`Error`].
+pub struct CastError<T> {
+    pub(super) error: Error,
+    pub(super) buffer: T,
+}
+
+impl<T> CastError<T> {
+    /// Why it was refused.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// Takes the buffer back.
+    pub fn into_inner(self) -> T {
+        self.buffer
+    }
+}
+
+impl<T> From<CastError<T>> for Error {
+    fn from(refused: CastError<T>) -> Self {
+        refused.error
+    }
+}
+
+impl<T> fmt::Debug for CastError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("CastError").field(&self.error).finish()
+    }
+}
+
+impl<T> fmt::Display for CastError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T> std::error::Error for CastError<T> {}

@@ -1,0 +1,265 @@
+//! Giving memory back: trimming, huge blocks, and the end of the pool.
+//!
+//! Memory first leaves the heap, so that nobody is handed it; then the device's work on it ends;
+//! then the backend is called. Whatever the backend fails to take goes back in as free space.
+
+use super::{
+    Error,
+    core::Core,
+    source::Owned,
+    state::{Backing, Fenced, IdOf, State},
+};
+use crate::{
+    backend::{Backend, BackendError, Ranges},
+    block::{BlockState, Tag},
+};
+use std::sync::Arc;
+
+/// Memory that has left the heap but is still reserved: the end of a range, or a whole chunk.
+struct Detached<B: Backend> {
+    chunk: usize,
+    region: Owned<B>,
+    is_range: bool,
+    offset: usize,
+    pieces: Vec<usize>,
+}
+
+impl<B: Backend> Detached<B> {
+    fn bytes(&self) -> usize {
+        self.pieces.iter().sum()
+    }
+}
+
+impl<B: Backend> Core<B> {
+    /// Returns all idle memory that can be returned, and says how much that was.
+    pub(super) fn trim(&self) -> Result<usize, Error> {
+        let growth = self.growth.lock();
+        let outcome = self.return_idle(usize::MAX, None);
+        drop(growth);
+        self.report_damage(self.state.lock());
+        Ok(outcome?)
+    }
+
+    /// Returns about `goal` bytes, or all there is, sparing one chunk. Blocks until the device is
+    /// done with them. The caller holds the growth lock.
+    pub(super) fn return_idle(
+        &self,
+        goal: usize,
+        spare: Option<usize>,
+    ) -> Result<usize, BackendError> {
+        let mut state = self.state.lock();
+        // They are due anyway, and one wait below covers them all.
+        let fenced = std::mem::take(&mut state.fenced);
+        let huge = fenced.iter().filter_map(|block| state.detach_huge(block.chunk)).collect();
+        let detached = state.detach_idle(huge, goal, spare, self.config.ranges);
+        drop(state);
+        let needs_wait = detached.iter().any(|memory| !memory.pieces.is_empty());
+        let mut outcome = if needs_wait { self.source.drain() } else { Ok(()) };
+        let mut returned = 0;
+        for memory in detached {
+            if outcome.is_ok() {
+                returned += memory.bytes();
+                outcome = self.give_back(memory);
+            } else {
+                self.state.lock().attach(memory.chunk, &memory.pieces);
+            }
+        }
+        outcome.map(|()| returned)
+    }
+
+    /// The device's work on `memory` has ended.
+    fn give_back(&self, memory: Detached<B>) -> Result<(), BackendError> {
+        let mut end = memory.offset + memory.bytes();
+        let Detached { chunk, region, is_range, mut pieces, .. } = memory;
+        while let Some(&size) = pieces.last() {
+            let backend = self.source.counted();
+            // SAFETY: these bytes are out of the heap and no work on them is pending. They are a
+            // whole chunk, or one mapping, or whole pages where the backend allows that.
+            let outcome = unsafe {
+                if is_range {
+                    backend.unmap(&region, end - size, size)
+                } else {
+                    backend.release(&region)
+                }
+            };
+            let mut state = self.state.lock();
+            if outcome.is_err() {
+                state.attach(chunk, &pieces);
+                return outcome;
+            }
+            state.count_returned(region.address + end - size..region.address + end);
+            if !is_range {
+                // `region` is still held here, so the backend's handle is dropped outside the lock.
+                state.heap.remove_chunk(chunk);
+            }
+            pieces.pop();
+            end -= size;
+        }
+        if is_range { self.release_range_if_empty(chunk) } else { Ok(()) }
+    }
+
+    /// The caller holds the growth lock.
+    pub(super) fn release_range_if_empty(&self, chunk: usize) -> Result<(), BackendError> {
+        let range = match self.state.lock().heap.chunk(chunk) {
+            range if range.len == 0 => Arc::clone(&range.data.region),
+            _ => return Ok(()),
+        };
+        // SAFETY: nothing of the range is mapped, and only the growth lock's holder could map more.
+        unsafe { self.source.counted().release_range(&range) }?;
+        self.state.lock().heap.remove_chunk(chunk);
+        Ok(())
+    }
+
+    /// Returns a huge block now if the device is done with it, or else leaves it behind a fence.
+    pub(super) fn free_huge(&self, id: IdOf<B>, tag: Tag) {
+        let mut state = self.state.lock();
+        let Ok(block) = state.heap.set_state(id, tag, BlockState::Fenced) else { return };
+        state.count_free(&block);
+        state.fenced_bytes += block.size;
+        drop(state);
+
+        let chunk = tag.chunk();
+        match self.source.backend.fence() {
+            Ok(Some(fence)) => {
+                if let Some(pending) = self.release_if_passed(Fenced { chunk, fence }) {
+                    self.state.lock().fenced.push_back(pending);
+                }
+            }
+            no_fence => self.end_huge(chunk, no_fence.is_ok()),
+        }
+    }
+
+    /// Returns the huge blocks whose fences have passed. The caller holds the growth lock, so that
+    /// a growing thread never finds a block both gone from the queue and still reserved.
+    pub(super) fn release_passed(&self) {
+        loop {
+            let Some(oldest) = self.state.lock().fenced.pop_front() else { return };
+            if let Some(pending) = self.release_if_passed(oldest) {
+                return self.state.lock().fenced.push_front(pending);
+            }
+        }
+    }
+
+    fn release_if_passed(&self, block: Fenced<B>) -> Option<Fenced<B>> {
+        match self.source.backend.has_passed(&block.fence) {
+            Ok(false) => return Some(block),
+            passed => self.end_huge(block.chunk, passed.is_ok()),
+        }
+        None
+    }
+
+    /// Without proof that the device `is_done`, the chunk stays as ordinary free space: the home
+    /// stream may reuse it, and a trim will wait for it.
+    fn end_huge(&self, chunk: usize, is_done: bool) {
+        let mut state = self.state.lock();
+        let Some(memory) = state.detach_huge(chunk) else { return };
+        if is_done {
+            drop(state);
+            _ = self.give_back(memory);
+        } else {
+            state.attach(chunk, &memory.pieces);
+        }
+    }
+}
+
+impl<B: Backend> State<B> {
+    /// Adds to `detached` until that has `goal` bytes.
+
+    fn detach_idle(
+        &mut self,
+        mut detached: Vec<Detached<B>>,
+        goal: usize,
+        spare: Option<usize>,
+        ranges: Option<Ranges>,
+    ) -> Vec<Detached<B>> {
+        let mut total: usize = detached.iter().map(Detached::bytes).sum();
+        let others =
+            self.heap.chunks().map(|(chunk, _)| chunk).filter(|&chunk| Some(chunk) != spare);
+        for chunk in others.collect::<Vec<_>>().into_iter().rev() {
+            if total >= goal {
+                break;
+            }
+            if let Some(memory) = self.detach_tail(chunk, goal - total, ranges) {
+                total += memory.bytes();
+                detached.push(memory);
+            }
+        }
+        detached
+    }
+
+    fn detach_huge(&mut self, chunk: usize) -> Option<Detached<B>> {
+        let huge = self.heap.chunk(chunk);
+        let (region, len) = (Arc::clone(&huge.data.region), huge.len);
+        self.heap.clear_huge(chunk, region.address).then(|| {
+            self.fenced_bytes -= len;
+            Detached { chunk, pieces: vec![region.size], region, is_range: false, offset: 0 }
+        })
+    }
+
+    /// Takes a fixed chunk if all of it is free, or about `goal` bytes of a range's free end.
+    fn detach_tail(
+        &mut self,
+        chunk: usize,
+        goal: usize,
+        ranges: Option<Ranges>,
+    ) -> Option<Detached<B>> {
+        let free = self.heap.free_tail(chunk);
+        let (is_range, len) = (self.heap.chunk(chunk).grows, self.heap.chunk(chunk).len);
+        let backing = self.heap.data_mut(chunk);
+        let pieces = if !is_range {
+            // A fixed chunk with no bytes is a huge block that another thread is returning.
+            (len > 0 && free == len).then(|| vec![len])?
+        } else {
+            cut_pieces(&mut backing.pieces, free, goal, ranges?)
+        };
+        let (region, bytes) = (Arc::clone(&backing.region), pieces.iter().sum());
+        if bytes == 0 && len > 0 {
+            return None;
+        }
+        assert!(bytes == 0 || self.heap.shrink(chunk, bytes));
+        Some(Detached { chunk, region, is_range, offset: len - bytes, pieces })
+    }
+}
+
+/// Takes mappings off the end of `pieces`: no more than `free` bytes, and no more than reach `goal`.
+fn cut_pieces(pieces: &mut Vec<usize>, free: usize, goal: usize, ranges: Ranges) -> Vec<usize> {
+    if ranges.piece.is_none() {
+        // Such a range can be cut at any page, so it counts as one mapping.
+        let cut = (free / ranges.page).min(goal.div_ceil(ranges.page)) * ranges.page;
+        let kept = pieces.drain(..).sum::<usize>() - cut;
+        pieces.extend((kept > 0).then_some(kept));
+        return Vec::from_iter((cut > 0).then_some(cut));
+    }
+    let (mut kept, mut cut) = (pieces.len(), 0);
+    while kept > 0 && cut < goal && cut + pieces[kept - 1] <= free {
+        kept -= 1;
+        cut += pieces[kept];
+    }
+    pieces.split_off(kept)
+}
+
+impl<B: Backend> Drop for Core<B> {
+    /// No buffer is left. This reads no descriptor, so damaged chunks go back too.
+    fn drop(&mut self) {
+        let state = self.state.lock();
+        // Leaking is the only safe answer if the device might still be at work.
+        if state.reserved.now > 0 && (state.has_unordered_work || self.source.drain().is_err()) {
+            return;
+        }
+        let backend = &self.source.backend;
+
+        for (_, chunk) in state.heap.chunks() {
+            let Backing { region, pieces } = &chunk.data;
+            // SAFETY: nothing can use the memory any more, and the device's work has ended. A range
+            // is unmapped as it was mapped, and released only if all of that succeeded.
+            _ = unsafe {
+                if chunk.grows {
+                    let unmap = |at, &size| backend.unmap(region, at, size).map(|()| at + size);
+                    pieces.iter().try_fold(0, unmap).and_then(|_| backend.release_range(region))
+                } else {
+                    backend.release(region)
+                }
+            };
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! The pool's calls on its backend to take and return memory, counted.
+
+use crate::backend::{Backend, BackendError, Region};
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
+
+pub(super) struct Source<B> {
+    pub backend: B,
+    calls: AtomicU64,
+}
+
+/// A region that came from the pool's own backend. Buffers point at its handle, so it stays put.
+pub(super) type Owned<B> = Arc<Region<<B as Backend>::Handle>>;
+
+impl<B: Backend> Source<B> {
+    pub fn new(backend: B) -> Self {
+        Self { backend, calls: AtomicU64::new(0) }
+    }
+
+    pub fn calls(&self) -> u64 {
+        self.calls.load(Ordering::Relaxed)
+    }
+
+    /// The backend, for one call that takes or returns memory or addresses.
+    pub fn counted(&self) -> &B {
+        self.calls.fetch_add(1, Ordering::Relaxed);
+        &self.backend
+    }
+
+    /// Blocks until all the work now on the home stream has ended.
+    pub fn drain(&self) -> Result<(), BackendError> {
+        self.backend.fence()?.map_or(Ok(()), |fence| self.backend.wait(&fence))
+    }
+}
+
+/// Calls `take` with `preferred`, then with halves of it down to `least`, until it is not refused.
+/// Sizes stay multiples of `unit`, as both ends are.
+pub(super) fn with_smaller_sizes<T>(
+    preferred: usize,
+    least: usize,
+    unit: usize,
+    mut take: impl FnMut(usize) -> Result<T, BackendError>,
+) -> Result<T, BackendError> {
+    let mut size = preferred;
+    loop {
+        match take(size) {
+            Err(BackendError::OutOfMemory) if size > least => {
+                size = (size / 2 / unit * unit).max(least)
+            }
+            outcome => return outcome,
+        }
+    }
+}
