@@ -1,0 +1,78 @@
+//! Allocation logs through us and our peers: time, efficiency and backend calls.
+
+use device_buddy::{
+    Arena, Growth, Pool,
+    backend::{Backend, Host, Sim},
+};
+use device_buddy_benches::{
+    Outcome,
+    subjects::{ByAddress, Global, Rlsf, SPAN, Subject, buddy_system, offset_allocator},
+    timing::{Race, Times, print_table},
+    workload::{Player, Workload},
+};
+use std::{alloc::System, sync::Mutex};
+
+const ROUNDS: usize = 31;
+
+fn main() -> Outcome {
+    let workloads = Workload::from_arguments()?;
+    println!("{:36} {:>14} {:>14} {:>14}", "", "efficiency", "backend calls", "on second run");
+    for workload in &workloads {
+        print_memory(workload, "Sim", Sim::new(), Growth::Range)?;
+        print_memory(workload, "Host", Host::new(), Growth::Range)?;
+        print_memory(workload, "Sim", Sim::new(), Growth::Chunks)?;
+    }
+    println!();
+
+    let races = workloads.iter().map(race).collect::<Outcome<Vec<_>>>()?;
+    let mean = print_table(workloads.iter().map(|workload| &*workload.name), &races);
+    mean.print_ratio("Arena", "offset-allocator");
+    mean.print_ratio("Pool on Sim", "offset-allocator in a Mutex");
+    mean.print_ratio("mimalloc", "Pool on Host");
+    mean.print_ratio("system allocator", "Pool on Host");
+    Ok(())
+}
+
+fn print_memory<B: Backend>(
+    workload: &Workload,
+    name: &str,
+    backend: B,
+    growth: Growth,
+) -> Outcome {
+    let mut player = Player::new(Pool::builder(backend).growth(growth).build()?, workload.slots);
+    let [first, second] = [(); 2].map(|()| {
+        player.play(&workload.steps);
+        player.subject.stats()
+    });
+    println!(
+        "{:36} {:13.1}% {:14} {:14}",
+        format!("{} on {name}, {growth:?}", workload.name),
+        100.0 * first.peak_requested_bytes as f64 / first.peak_reserved_bytes as f64,
+        first.backend_calls,
+        second.backend_calls - first.backend_calls,
+    );
+    Ok(())
+}
+
+fn race(workload: &Workload) -> Outcome<Times> {
+    fn play<S: Subject>(subject: S, workload: &Workload) -> impl FnMut() {
+        let mut player = Player::new(subject, workload.slots);
+        move || player.play(&workload.steps)
+    }
+    let locked = Mutex::new(offset_allocator(workload.slots));
+    let sim = || Pool::builder(Sim::new()).build();
+
+    let mut race = Race::default();
+    race.enter("Arena", play(Arena::new(SPAN)?, workload));
+    race.enter("offset-allocator", play(offset_allocator(workload.slots), workload));
+    race.enter("Pool on Sim", play(sim()?, workload));
+    race.enter("offset-allocator in a Mutex", play(&locked, workload));
+    race.enter("Pool on Sim, freed by address", play(ByAddress(sim()?), workload));
+    race.enter("Pool on Host", play(Pool::builder(Host::new()).build()?, workload));
+    race.enter("rlsf", play(Rlsf::new(SPAN), workload));
+    race.enter("range-alloc", play(range_alloc::RangeAllocator::new(0..SPAN), workload));
+    race.enter("buddy_system_allocator", play(buddy_system(), workload));
+    race.enter("mimalloc", play(Global(mimalloc::MiMalloc), workload));
+    race.enter("system allocator", play(Global(System), workload));
+    Ok(race.run(ROUNDS, workload.steps.len()))
+}
