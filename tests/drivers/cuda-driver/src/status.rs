@@ -15,12 +15,24 @@ impl Code {
     pub const NO_DEVICE: Self = Self(100);
     pub const INVALID_DEVICE: Self = Self(101);
     pub const INVALID_CONTEXT: Self = Self(201);
+    pub const PEER_ACCESS_UNSUPPORTED: Self = Self(217);
     pub const INVALID_PTX: Self = Self(218);
     pub const INVALID_HANDLE: Self = Self(400);
+    pub const ILLEGAL_STATE: Self = Self(401);
     pub const NOT_FOUND: Self = Self(500);
     pub const NOT_READY: Self = Self(600);
+    pub const PEER_ACCESS_ALREADY_ENABLED: Self = Self(704);
     pub const CONTEXT_IS_DESTROYED: Self = Self(709);
     pub const NOT_SUPPORTED: Self = Self(801);
+    pub const CAPTURE_UNSUPPORTED: Self = Self(900);
+    pub const CAPTURE_INVALIDATED: Self = Self(901);
+    pub const CAPTURE_MERGE: Self = Self(902);
+    pub const CAPTURE_UNMATCHED: Self = Self(903);
+    pub const CAPTURE_UNJOINED: Self = Self(904);
+    pub const CAPTURE_ISOLATION: Self = Self(905);
+    pub const CAPTURE_IMPLICIT: Self = Self(906);
+    pub const CAPTURED_EVENT: Self = Self(907);
+    pub const CAPTURE_WRONG_THREAD: Self = Self(908);
     pub const UNKNOWN: Self = Self(999);
 
     /// The code with this number, if it is a known error.
@@ -45,6 +57,7 @@ pub fn name(number: u32) -> Option<&'static CStr> {
         205 => c"CUDA_ERROR_MAP_FAILED",
         206 => c"CUDA_ERROR_UNMAP_FAILED",
         214 => c"CUDA_ERROR_ECC_UNCORRECTABLE",
+        217 => c"CUDA_ERROR_PEER_ACCESS_UNSUPPORTED",
         218 => c"CUDA_ERROR_INVALID_PTX",
         304 => c"CUDA_ERROR_OPERATING_SYSTEM",
         400 => c"CUDA_ERROR_INVALID_HANDLE",
@@ -54,6 +67,7 @@ pub fn name(number: u32) -> Option<&'static CStr> {
         700 => c"CUDA_ERROR_ILLEGAL_ADDRESS",
         701 => c"CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES",
         702 => c"CUDA_ERROR_LAUNCH_TIMEOUT",
+        704 => c"CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED",
         709 => c"CUDA_ERROR_CONTEXT_IS_DESTROYED",
         710 => c"CUDA_ERROR_ASSERT",
         714 => c"CUDA_ERROR_HARDWARE_STACK_ERROR",
@@ -68,8 +82,13 @@ pub fn name(number: u32) -> Option<&'static CStr> {
         803 => c"CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
         900 => c"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED",
         901 => c"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED",
+        902 => c"CUDA_ERROR_STREAM_CAPTURE_MERGE",
+        903 => c"CUDA_ERROR_STREAM_CAPTURE_UNMATCHED",
+        904 => c"CUDA_ERROR_STREAM_CAPTURE_UNJOINED",
+        905 => c"CUDA_ERROR_STREAM_CAPTURE_ISOLATION",
         906 => c"CUDA_ERROR_STREAM_CAPTURE_IMPLICIT",
         907 => c"CUDA_ERROR_CAPTURED_EVENT",
+        908 => c"CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD",
         999 => c"CUDA_ERROR_UNKNOWN",
         _ => return None,
     })

@@ -103,6 +103,24 @@ impl StandIn {
         control!(self, "standInSetVmmSupported", (supported => bool) -> ());
     }
 
+    /// Sets whether each device can access the others' memory, as it can by default.
+    pub fn set_peer_access_supported(&self, supported: bool) {
+        control!(self, "standInSetPeerAccessSupported", (supported => bool) -> ());
+    }
+
+    /// The handle types and the RDMA flag that `cuMemCreate` got for the memory mapped at
+    /// `address`, or `None` if the address is in no mapping.
+    pub fn creation_flags(&self, address: u64) -> Option<(u32, bool)> {
+        let mut flags = (0, false);
+        let (types, rdma) = (&raw mut flags.0, &raw mut flags.1);
+        let is_mapped = control!(
+            self,
+            "standInCreationFlags",
+            (address => u64, types => *mut u32, rdma => *mut bool) -> bool
+        );
+        is_mapped.then_some(flags)
+    }
+
     /// Sets the number of devices: 2 by default, at most 8. With none, `cuInit` fails.
     #[track_caller]
     pub fn set_device_count(&self, count: usize) {
@@ -113,6 +131,25 @@ impl StandIn {
     /// Copies, fills, launches and stream-ordered allocations and frees that have yet to run.
     pub fn pending_work(&self) -> usize {
         control!(self, "standInPendingWork", () -> u64) as usize
+    }
+
+    /// Runs all queued work, as if time had passed. This is not a host wait.
+    ///
+    /// Queries then succeed. Until a query or a wait covers the work, the host does not know
+    /// that it has run, so it can still be raced with or freed too early.
+    pub fn run_pending(&self) {
+        control!(self, "standInRunPending", () -> ());
+    }
+
+    /// Copies, fills and kernels queued so far. Captured ones count at each launch.
+    pub fn operations(&self) -> usize {
+        control!(self, "standInOperations", () -> usize)
+    }
+
+    /// How many of the [`StandIn::operations`] are in the longest chain where each must follow
+    /// the one before: through a stream, an event, a host wait or a successful query.
+    pub fn critical_path(&self) -> usize {
+        control!(self, "standInCriticalPath", () -> usize)
     }
 
     /// Stream, event and context synchronizations so far, plus copies to pageable memory.

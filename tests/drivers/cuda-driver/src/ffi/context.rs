@@ -122,3 +122,16 @@ extern "C" fn cuCtxGetDevice(device: Out<i32>) -> Code {
 extern "C" fn cuCtxSynchronize() -> Code {
     call("cuCtxSynchronize", |driver| driver.synchronize_context())
 }
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceCanAccessPeer(possible: Out<i32>, device: i32, peer: i32) -> Code {
+    answer("cuDeviceCanAccessPeer", possible, |driver| {
+        let devices = &driver.devices;
+        Ok(devices.can_access_peer(devices.index(device)?, devices.index(peer)?).into())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuCtxEnablePeerAccess(peer: usize, flags: u32) -> Code {
+    call("cuCtxEnablePeerAccess", |driver| driver.enable_peer_access(peer, flags))
+}

@@ -18,11 +18,20 @@ extern "C" fn standInReset() {
     *driver() = Driver::default();
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn standInDrain() {
-    if catch_unwind(|| driver().drain()).is_err() {
+fn run_work(run: fn(&mut Driver)) {
+    if catch_unwind(|| run(&mut driver())).is_err() {
         driver().violations.push("the stand-in panicked while running pending work".to_owned());
     }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn standInDrain() {
+    run_work(Driver::drain);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn standInRunPending() {
+    run_work(|driver| driver.timeline.run_all());
 }
 
 #[unsafe(no_mangle)]
@@ -74,6 +83,20 @@ extern "C" fn standInSetVmmSupported(supported: bool) {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn standInSetPeerAccessSupported(supported: bool) {
+    driver().devices.peer_access_supported = supported;
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn standInCreationFlags(
+    address: usize,
+    handle_types: &mut u32,
+    rdma: &mut bool,
+) -> bool {
+    driver().creation_flags(address).map(|flags| (*handle_types, *rdma) = flags).is_some()
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn standInSetDeviceCount(count: usize) -> bool {
     (count <= MAX_DEVICES).then(|| driver().devices.count = count).is_some()
 }
@@ -81,6 +104,16 @@ extern "C" fn standInSetDeviceCount(count: usize) -> bool {
 #[unsafe(no_mangle)]
 extern "C" fn standInPendingWork() -> u64 {
     driver().timeline.pending()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn standInOperations() -> usize {
+    driver().timeline.operations
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn standInCriticalPath() -> usize {
+    driver().timeline.critical_path
 }
 
 #[unsafe(no_mangle)]

@@ -5,6 +5,7 @@
 
 mod context;
 mod control;
+mod graph;
 mod kernel;
 mod memory;
 mod stream;

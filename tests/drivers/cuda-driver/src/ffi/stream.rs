@@ -3,8 +3,6 @@
 use super::{Out, answer, call};
 use crate::status::Code;
 
-const NOT_CAPTURING: u32 = 0;
-
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamCreate(stream: Out<usize>, flags: u32) -> Code {
     answer("cuStreamCreate", stream, |driver| driver.create_stream(flags))
@@ -32,12 +30,7 @@ extern "C" fn cuStreamWaitEvent(stream: usize, event: usize, flags: u32) -> Code
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamGetId(stream: usize, id: Out<usize>) -> Code {
-    answer("cuStreamGetId", id, |driver| driver.queue_without_context(stream))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamIsCapturing(stream: usize, status: Out<u32>) -> Code {
-    answer("cuStreamIsCapturing", status, |driver| driver.queue(stream).map(|_| NOT_CAPTURING))
+    answer("cuStreamGetId", id, |driver| driver.stream_id(stream))
 }
 
 #[unsafe(no_mangle)]

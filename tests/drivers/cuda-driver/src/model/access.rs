@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use super::device::Devices;
+use super::graph::Task;
 use super::history::Mode;
 use super::storage::{Piece, Storage};
 use super::timeline::{Action, Clock, QueueId};
@@ -12,6 +14,8 @@ use crate::status::{Code, Outcome, misuse, require};
 pub enum Origin {
     Allocation {
         _addresses: DeviceAddresses,
+        /// Whether it comes from a memory pool, which peer access does not open.
+        pooled: bool,
     },
     Pinned,
     /// `granted` holds the strongest mode that each device may use.
@@ -37,9 +41,16 @@ impl Region {
         Self { origin, serial: next_serial(), device, len, storage, uses: Clock::default() }
     }
 
-    fn permits(&self, agent: Agent, mode: Mode) -> bool {
+    pub fn piece(&self, base: usize, range: Range<usize>) -> Piece {
+        Piece { base, region: self.serial, storage: self.storage.clone(), range }
+    }
+
+    fn permits(&self, agent: Agent, mode: Mode, devices: &Devices) -> bool {
         let permits_device = |device: usize| match &self.origin {
-            Origin::Allocation { .. } => device == self.device,
+            Origin::Allocation { pooled, .. } => {
+                device == self.device
+                    || (!pooled && devices.enabled_peers.contains(&(device, self.device)))
+            }
             Origin::Pinned => true,
             Origin::Mapping { granted, .. } => granted[device] >= Some(mode),
         };
@@ -50,11 +61,27 @@ impl Region {
     }
 }
 
-/// What makes an access, and on which device. Copies may cross devices; kernels and fills cannot.
+/// What makes an access, and on which device. Only copies cross devices without being let in.
 #[derive(Clone, Copy)]
 pub enum Agent {
     Copy(usize),
     Kernel(usize),
+}
+
+/// A copy, fill or kernel, with its addresses resolved.
+pub struct Operation {
+    pub agent: Agent,
+    pub reads: Vec<Piece>,
+    pub writes: Vec<Piece>,
+    pub action: Option<Action>,
+}
+
+fn accesses<'a>(
+    reads: &'a [Piece],
+    writes: &'a [Piece],
+) -> impl Iterator<Item = (&'a Piece, Mode)> + Clone {
+    let reads = reads.iter().map(|piece| (piece, Mode::Read));
+    reads.chain(writes.iter().map(|piece| (piece, Mode::Write)))
 }
 
 pub fn span(start: usize, len: usize) -> Outcome<Range<usize>> {
@@ -95,21 +122,49 @@ impl Driver {
                     region.len
                 ));
             }
-            if !region.permits(agent, mode) {
+            if !region.permits(agent, mode, &self.devices) {
                 return refuse(if is_mapping {
                     format!("was not granted to device {device} by cuMemSetAccess")
                 } else {
                     format!("by device {device} is in the memory of device {}", region.device)
                 });
             }
-            let range = at - base..stop - base;
-            pieces.push(Piece { base, storage: region.storage.clone(), range });
+            pieces.push(region.piece(base, at - base..stop - base));
             at = stop;
         }
         Ok(pieces)
     }
 
-    /// Queues an operation, and reports the first race that it takes part in.
+    /// Checks that the memory which an operation was captured with is still there, and open to it.
+    pub(super) fn check_captured(&self, operation: &Operation) -> Outcome {
+        for (piece, mode) in accesses(&operation.reads, &operation.writes) {
+            let (start, len) = (piece.base + piece.range.start, piece.range.len());
+            require!(
+                self.regions.get(&piece.base).is_some_and(|region| region.serial == piece.region),
+                "{start:#x}..{:#x} was freed or unmapped after the graph captured a {} of it",
+                start + len,
+                mode.noun()
+            );
+            self.resolve(start, len, operation.agent, mode)?;
+        }
+        Ok(())
+    }
+
+    /// Queues an operation, or captures it if the stream is capturing.
+    pub(super) fn issue(&mut self, queue: QueueId, operation: Operation) -> Outcome {
+        match self.capture_of(queue) {
+            Some(id) => self.capture(id).append(queue, Task::Run(operation))?,
+            None => self.submit(queue, &operation),
+        }
+        Ok(())
+    }
+
+    pub(super) fn submit(&mut self, queue: QueueId, operation: &Operation) {
+        self.enqueue(queue, &operation.reads, &operation.writes, operation.action.clone());
+        self.timeline.count_operation(queue);
+    }
+
+    /// Queues accesses, and reports the first race that they take part in.
     pub(super) fn enqueue(
         &mut self,
         queue: QueueId,
@@ -117,8 +172,7 @@ impl Driver {
         writes: &[Piece],
         action: Option<Action>,
     ) {
-        let reads = reads.iter().map(|piece| (piece, Mode::Read));
-        let accesses = reads.chain(writes.iter().map(|piece| (piece, Mode::Write)));
+        let accesses = accesses(reads, writes);
         let clock = self.timeline.mark(queue);
         let race = accesses.clone().find_map(|(piece, mode)| self.race(queue, &clock, piece, mode));
         if let Some(race) = race {

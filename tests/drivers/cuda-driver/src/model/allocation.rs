@@ -2,7 +2,7 @@
 
 use super::Driver;
 use super::access::{Origin, Region};
-use super::storage::{FRESH_BYTE, Piece, Storage};
+use super::storage::{FRESH_BYTE, Storage};
 use super::timeline::QueueId;
 use crate::os::{DeviceAddresses, PinnedBlock};
 use crate::status::{Code, Outcome, require};
@@ -19,7 +19,7 @@ impl Driver {
     pub fn allocate(&mut self, len: usize) -> Outcome<usize> {
         let device = self.current_device()?;
         require!(len > 0, "the size is zero");
-        self.allocate_on(device, len)
+        self.allocate_on(device, len, false)
     }
 
     pub fn free(&mut self, address: usize) -> Outcome {
@@ -34,10 +34,11 @@ impl Driver {
 
     pub fn allocate_async(&mut self, len: usize, stream: usize) -> Outcome<usize> {
         let queue = self.queue(stream)?;
+        self.check_stream_ordered(queue)?;
         if len == 0 {
             return Ok(0);
         }
-        let address = self.allocate_on(self.timeline.device(queue), len)?;
+        let address = self.allocate_on(self.timeline.device(queue), len, true)?;
         self.order_as_write(queue, address);
         Ok(address)
     }
@@ -45,6 +46,8 @@ impl Driver {
     pub fn free_async(&mut self, address: usize, stream: usize) -> Outcome {
         // cudarc drops a slice on any thread without binding a context first.
         let queue = self.queue_without_context(stream)?;
+        self.check_legacy_use(queue)?;
+        self.check_stream_ordered(queue)?;
         if address != 0 {
             self.check_allocation(address)?;
             self.order_as_write(queue, address);
@@ -84,11 +87,17 @@ impl Driver {
         Ok(())
     }
 
-    fn allocate_on(&mut self, device: usize, len: usize) -> Outcome<usize> {
+    fn check_stream_ordered(&mut self, queue: QueueId) -> Outcome {
+        let what = "the stand-in has no graph nodes that allocate or free";
+        self.forbid_in_capture(queue, Code::NOT_SUPPORTED, what)?;
+        self.check_capture_mode()
+    }
+
+    fn allocate_on(&mut self, device: usize, len: usize, pooled: bool) -> Outcome<usize> {
         let addresses = DeviceAddresses::reserve(len, ALIGNMENT).ok_or(Code::OUT_OF_MEMORY)?;
         self.devices.list[device].take_memory(len)?;
         let address = addresses.start();
-        let origin = Origin::Allocation { _addresses: addresses };
+        let origin = Origin::Allocation { _addresses: addresses, pooled };
         self.regions.insert(address, Region::new(origin, device, len, Storage::device(len)));
         Ok(address)
     }
@@ -105,7 +114,7 @@ impl Driver {
     /// A stream-ordered allocation or free must be ordered against every use, as a write must.
     fn order_as_write(&mut self, queue: QueueId, base: usize) {
         let region = &self.regions[&base];
-        let whole = Piece { base, storage: region.storage.clone(), range: 0..region.len };
+        let whole = region.piece(base, 0..region.len);
         self.enqueue(queue, &[], &[whole], None);
     }
 }

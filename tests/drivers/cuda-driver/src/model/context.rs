@@ -2,7 +2,7 @@
 
 use super::timeline::Clock;
 use super::{Driver, MAX_DEVICES, next_serial};
-use crate::status::{Code, Outcome, misuse};
+use crate::status::{Code, Outcome, misuse, require};
 
 /// A device's primary context keeps its handle through a reset, as on a real driver.
 const FIRST_CONTEXT_HANDLE: usize = 0xC0C0_0000;
@@ -72,8 +72,23 @@ impl Driver {
     }
 
     pub fn synchronize_context(&mut self) -> Outcome {
-        self.block_until(&self.timeline.end_of_device(self.current_device()?));
+        let device = self.current_device()?;
+        self.check_context_wait(device)?;
+        self.block_until(&self.timeline.end_of_device(device));
         Ok(())
+    }
+
+    pub fn enable_peer_access(&mut self, peer: usize, flags: u32) -> Outcome {
+        let (device, peer) = (self.current_device()?, self.live_context(peer)?);
+        require!(flags == 0, "the flags must be zero");
+        if device == peer {
+            return Err(misuse(Code::INVALID_DEVICE, "a context cannot be its own peer"));
+        }
+        if !self.devices.can_access_peer(device, peer) {
+            return Err(Code::PEER_ACCESS_UNSUPPORTED.into());
+        }
+        let is_new = self.devices.enabled_peers.insert((device, peer));
+        if is_new { Ok(()) } else { Err(Code::PEER_ACCESS_ALREADY_ENABLED.into()) }
     }
 
     /// Runs all pending work without counting as a wait.
@@ -95,6 +110,10 @@ impl Driver {
     pub(super) fn block_until(&mut self, clock: &Clock) {
         self.host_waits += 1;
         self.timeline.finish(clock);
+    }
+
+    pub(super) fn query(&mut self, clock: &Clock) -> Outcome {
+        if self.timeline.poll(clock) { Ok(()) } else { Err(Code::NOT_READY.into()) }
     }
 
     fn context_stack(&mut self) -> &mut Vec<usize> {

@@ -1,20 +1,21 @@
 //! Copies and fills.
 
+use std::sync::Arc;
+
 use super::Driver;
-use super::access::{Agent, Origin};
+use super::access::{Agent, Operation, Origin};
 use super::contents::Contents;
 use super::history::Mode;
 use super::storage::{Piece, gather, scatter};
 use super::timeline::QueueId;
-use crate::status::{Outcome, require};
+use crate::status::{Code, Outcome, require};
 
 impl Driver {
     pub fn fill(&mut self, to: usize, byte: u8, len: usize, stream: usize) -> Outcome {
         let queue = self.queue(stream)?;
         let agent = Agent::Kernel(self.timeline.device(queue));
         let target = self.resolve(to, len, agent, Mode::Write)?;
-        self.enqueue_store(queue, Contents::filled(byte, len), target);
-        Ok(())
+        self.store(queue, agent, Contents::filled(byte, len), target)
     }
 
     pub fn copy(&mut self, to: usize, from: usize, len: usize, stream: usize) -> Outcome {
@@ -28,8 +29,8 @@ impl Driver {
         );
         if len > 0 {
             let (reads, writes) = (source.clone(), target.clone());
-            let action = Box::new(move || scatter(&gather(&source), &target));
-            self.enqueue(queue, &reads, &writes, Some(action));
+            let action = Arc::new(move || scatter(&gather(&source), &target));
+            self.issue(queue, Operation { agent, reads, writes, action: Some(action) })?;
         }
         Ok(())
     }
@@ -64,11 +65,10 @@ impl Driver {
         if len == 0 || self.is_pinned(from)? {
             return self.copy(to, from, len, stream);
         }
-        let queue = self.queue(stream)?;
-        let target =
-            self.resolve(to, len, Agent::Copy(self.timeline.device(queue)), Mode::Write)?;
-        self.enqueue_store(queue, Contents::from_vec(stage()), target);
-        Ok(())
+        let queue = self.pageable_queue(stream)?;
+        let agent = Agent::Copy(self.timeline.device(queue));
+        let target = self.resolve(to, len, agent, Mode::Write)?;
+        self.store(queue, agent, Contents::from_vec(stage()), target)
     }
 
     /// Blocks and returns the bytes to store if the destination is pageable.
@@ -82,19 +82,29 @@ impl Driver {
         if len == 0 || self.is_pinned(to)? {
             return self.copy(to, from, len, stream).map(|()| None);
         }
-        let queue = self.queue(stream)?;
-        let source =
-            self.resolve(from, len, Agent::Copy(self.timeline.device(queue)), Mode::Read)?;
-        self.enqueue(queue, &source, &[], None);
+        let queue = self.pageable_queue(stream)?;
+        let agent = Agent::Copy(self.timeline.device(queue));
+        let reads = self.resolve(from, len, agent, Mode::Read)?;
+        let operation = Operation { agent, reads, writes: Vec::new(), action: None };
+        self.submit(queue, &operation);
         self.block_until(&self.timeline.end_of_queue(queue));
-        Ok(Some(gather(&source).to_vec()))
+        Ok(Some(gather(&operation.reads).to_vec()))
     }
 
-    fn enqueue_store(&mut self, queue: QueueId, contents: Contents, target: Vec<Piece>) {
-        if !target.is_empty() {
-            let writes = target.clone();
-            self.enqueue(queue, &[], &writes, Some(Box::new(move || scatter(&contents, &target))));
+    fn store(&mut self, queue: QueueId, agent: Agent, bytes: Contents, to: Vec<Piece>) -> Outcome {
+        if to.is_empty() {
+            return Ok(());
         }
+        let (reads, writes) = (Vec::new(), to.clone());
+        let action = Arc::new(move || scatter(&bytes, &to));
+        self.issue(queue, Operation { agent, reads, writes, action: Some(action) })
+    }
+
+    /// A graph would keep the host pointer, and nothing could tell whether it was still valid.
+    fn pageable_queue(&mut self, stream: usize) -> Outcome<QueueId> {
+        let queue = self.queue(stream)?;
+        self.forbid_in_capture(queue, Code::CAPTURE_UNSUPPORTED, "cannot copy pageable memory")?;
+        Ok(queue)
     }
 
     fn is_pinned(&self, host: usize) -> Outcome<bool> {

@@ -1,5 +1,7 @@
 //! The devices, their attributes and their default memory pools.
 
+use std::collections::BTreeSet;
+
 use super::Driver;
 use crate::status::{Code, Outcome, misuse, require};
 
@@ -33,12 +35,21 @@ pub struct Devices {
     /// How many of `list` the caller can see.
     pub count: usize,
     pub vmm_supported: bool,
+    pub peer_access_supported: bool,
+    /// The first device of each pair may reach the second's plain allocations.
+    pub(super) enabled_peers: BTreeSet<(usize, usize)>,
 }
 
 impl Default for Devices {
     fn default() -> Self {
         let device = |_| Device { capacity: 80 << 30, used: 0, retains: Vec::new() };
-        Self { list: std::array::from_fn(device), count: 2, vmm_supported: true }
+        Self {
+            list: std::array::from_fn(device),
+            count: 2,
+            vmm_supported: true,
+            peer_access_supported: true,
+            enabled_peers: BTreeSet::new(),
+        }
     }
 }
 
@@ -62,10 +73,17 @@ impl Devices {
             19 | 41 => 1,                     // mapped host memory, unified addressing
             75 => 9,                          // compute capability 9.0
             102 => self.vmm_supported.into(), // virtual memory management
+            103 => self.vmm_supported.into(), // POSIX file descriptor handles
+            110 => self.vmm_supported.into(), // GPUDirect RDMA with virtual memory management
             115 => 1,                         // memory pools
+            116 => 1,                         // GPUDirect RDMA
             2..=200 => 0,
             _ => return Err(Code::INVALID_VALUE.into()),
         })
+    }
+
+    pub fn can_access_peer(&self, device: usize, peer: usize) -> bool {
+        self.peer_access_supported && device != peer
     }
 
     pub fn pool(&self, ordinal: i32) -> Outcome<usize> {

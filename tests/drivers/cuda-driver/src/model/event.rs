@@ -1,5 +1,6 @@
 //! Events: named points on a stream.
 
+use super::graph::Task;
 use super::timeline::Clock;
 use super::{Driver, next_serial};
 use crate::status::{Code, Outcome, misuse, require};
@@ -7,10 +8,24 @@ use crate::status::{Code, Outcome, misuse, require};
 /// Blocking synchronisation, no timing, and interprocess.
 const EVENT_FLAGS: u32 = 0b111;
 
+/// `CU_EVENT_WAIT_EXTERNAL`.
+const WAIT_EXTERNAL: u32 = 1;
+
+/// Where an event was last recorded.
+#[derive(Clone)]
+enum Record {
+    /// Such an event is complete.
+    Never,
+    Stream(Clock),
+    Capture {
+        id: usize,
+        nodes: Clock,
+    },
+}
+
 pub struct Event {
     pub device: usize,
-    /// Empty until the first record, which makes a new event complete.
-    clock: Clock,
+    record: Record,
 }
 
 impl Driver {
@@ -18,7 +33,7 @@ impl Driver {
         let device = self.current_device()?;
         require!(flags & !EVENT_FLAGS == 0, "unknown flags {flags:#x}");
         let handle = next_serial();
-        self.events.insert(handle, Event { device, clock: Clock::default() });
+        self.events.insert(handle, Event { device, record: Record::Never });
         Ok(handle)
     }
 
@@ -37,30 +52,71 @@ impl Driver {
             let what = format!("an event of device {device} cannot be recorded on {stream}");
             return Err(misuse(Code::INVALID_HANDLE, what));
         }
-        self.events.insert(event, Event { device, clock: self.timeline.mark(queue) });
+        let record = match self.capture_of(queue) {
+            Some(id) => Record::Capture { id, nodes: self.capture(id).mark(queue)? },
+            None => Record::Stream(self.timeline.mark(queue)),
+        };
+        self.events.insert(event, Event { device, record });
         Ok(())
     }
 
     pub fn wait_for_event(&mut self, stream: usize, event: usize, flags: u32) -> Outcome {
         let queue = self.queue(stream)?;
-        require!(flags == 0, "flags {flags:#x} are not valid outside a capture");
-        let clock = self.event(event)?.clock.clone();
-        self.timeline.wait(queue, &clock);
-        Ok(())
+        let record = self.event(event)?.record.clone();
+        let Some(own) = self.capture_of(queue) else {
+            require!(flags == 0, "flags {flags:#x} are not valid outside a capture");
+            if let Record::Capture { id, nodes } = record
+                && self.captures.contains_key(&id)
+            {
+                return self.fork(id, queue, &nodes);
+            }
+            let clock = self.uncaptured_clock(event)?;
+            self.timeline.wait(queue, &clock);
+            return Ok(());
+        };
+        require!(flags <= WAIT_EXTERNAL, "unknown flags {flags:#x}");
+        match record {
+            _ if flags == WAIT_EXTERNAL => self.capture(own).append(queue, Task::WaitFor(event)),
+            Record::Never => self.capture(own).wait(queue, &Clock::default()),
+            Record::Capture { id, nodes } if id == own => self.capture(own).wait(queue, &nodes),
+            Record::Capture { id, .. } => {
+                let other = self.captures.get_mut(&id).map(|other| other.invalidated = true);
+                let code = if other.is_some() { Code::CAPTURE_MERGE } else { Code::CAPTURED_EVENT };
+                Err(self.invalidate(own, code, "a capture cannot wait for another capture's event"))
+            }
+            Record::Stream(_) => {
+                let what = "a capture cannot wait for an event recorded outside it";
+                Err(self.invalidate(own, Code::CAPTURE_ISOLATION, what))
+            }
+        }
     }
 
     /// Needs no current context, and cudarc binds none.
-    pub fn query_event(&self, event: usize) -> Outcome {
-        match self.timeline.unfinished(&self.event(event)?.clock) {
-            Some(_) => Err(Code::NOT_READY.into()),
-            None => Ok(()),
-        }
+    pub fn query_event(&mut self, event: usize) -> Outcome {
+        let clock = self.uncaptured_clock(event)?;
+        self.check_capture_mode()?;
+        self.query(&clock)
     }
 
     pub fn synchronize_event(&mut self, event: usize) -> Outcome {
         self.current_device()?;
-        self.block_until(&self.event(event)?.clock.clone());
+        let clock = self.uncaptured_clock(event)?;
+        self.check_capture_mode()?;
+        self.block_until(&clock);
         Ok(())
+    }
+
+    /// The work that an event stands for. One recorded in a capture stands for none, even after
+    /// the capture has ended or its graph has run.
+    pub(super) fn uncaptured_clock(&mut self, event: usize) -> Outcome<Clock> {
+        match self.event(event)?.record.clone() {
+            Record::Never => Ok(Clock::default()),
+            Record::Stream(clock) => Ok(clock),
+            Record::Capture { id, .. } => {
+                let what = format!("event {event:#x} was last recorded in a capture");
+                Err(self.invalidate(id, Code::CAPTURED_EVENT, what))
+            }
+        }
     }
 
     fn event(&self, event: usize) -> Outcome<&Event> {

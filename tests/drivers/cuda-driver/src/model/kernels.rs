@@ -18,7 +18,7 @@ pub struct Floats {
 }
 
 /// Maps everything read, end to end, to everything written.
-type Compute = Box<dyn FnOnce(&[f32]) -> Vec<f32> + Send>;
+type Compute = Box<dyn Fn(&[f32]) -> Vec<f32> + Send + Sync>;
 
 pub struct Plan {
     pub reads: Vec<Floats>,

@@ -41,6 +41,12 @@ impl Driver {
         }
         self.events.retain(|_, event| event.device != device);
         self.modules.retain(|_, module| module.device != device);
+        self.captures.retain(|_, capture| capture.device() != device);
+        let owned = self.executables.iter().filter(|(_, executable)| executable.device == device);
+        for handle in owned.map(|(&handle, _)| handle).collect::<Vec<_>>() {
+            self.remove_executable(handle);
+        }
+        self.devices.enabled_peers.retain(|&(from, to)| from != device && to != device);
         self.close_streams_of(device);
     }
 
@@ -77,6 +83,16 @@ impl Driver {
         for (&handle, module) in &self.modules {
             let description = format!("module {handle:#x} of device {}", module.device);
             add(handle, Some(module.device), description);
+        }
+        for (&id, capture) in &self.captures {
+            let device = capture.device();
+            add(id, Some(device), format!("unended capture on device {device}"));
+        }
+        for &handle in self.graphs.keys() {
+            add(handle, None, format!("graph {handle:#x}"));
+        }
+        for (&handle, executable) in &self.executables {
+            add(handle, Some(executable.device), format!("executable graph {handle:#x}"));
         }
         for (index, device) in self.devices.list.iter().enumerate() {
             for &serial in &device.retains {

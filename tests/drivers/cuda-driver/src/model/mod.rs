@@ -2,12 +2,15 @@
 
 mod access;
 mod allocation;
+mod capture;
+mod capture_rules;
 mod contents;
 mod context;
 mod copy;
 mod device;
 mod event;
 mod faults;
+mod graph;
 mod history;
 mod kernels;
 mod leaks;
@@ -50,6 +53,12 @@ pub struct Driver {
     modules: BTreeMap<usize, module::Module>,
     functions: BTreeMap<usize, module::Function>,
 
+    captures: BTreeMap<usize, capture::Capture>,
+    /// Keyed by thread.
+    capture_modes: BTreeMap<usize, capture_rules::CaptureMode>,
+    graphs: BTreeMap<usize, graph::Graph>,
+    executables: BTreeMap<usize, graph::Executable>,
+
     regions: BTreeMap<usize, access::Region>,
     reservations: BTreeMap<usize, vmm::Reservation>,
     physical: BTreeMap<usize, vmm::Physical>,
@@ -67,11 +76,13 @@ impl Driver {
         self.call = call;
         self.thread = thread;
         self.faults.admit(call)?;
-        if self.initialized || matches!(call, "cuInit" | "cuDriverGetVersion") {
-            Ok(())
-        } else {
-            Err(Code::NOT_INITIALIZED.into())
+        if !self.initialized && !matches!(call, "cuInit" | "cuDriverGetVersion") {
+            return Err(Code::NOT_INITIALIZED.into());
         }
+        if !self.captures.is_empty() && capture_rules::POTENTIALLY_UNSAFE.contains(&call) {
+            self.check_capture_mode()?;
+        }
+        Ok(())
     }
 
     pub fn report(&mut self, violation: &str) {

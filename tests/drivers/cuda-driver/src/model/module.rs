@@ -1,6 +1,8 @@
 //! Modules, their functions, and kernel launches.
 
-use super::access::Agent;
+use std::sync::Arc;
+
+use super::access::{Agent, Operation};
 use super::contents::Contents;
 use super::history::Mode;
 use super::kernels::{Floats, KERNELS, Kernel, Plan};
@@ -98,15 +100,15 @@ impl Driver {
         let reads = self.resolve_floats(&reads, device, Mode::Read)?;
         let writes = self.resolve_floats(&writes, device, Mode::Write)?;
         let (source, target) = (reads.clone(), writes.clone());
-        let action = Box::new(move || {
+        let action = Arc::new(move || {
             let bytes = gather(&source).to_vec();
             let input: Vec<_> =
                 bytes.as_chunks().0.iter().map(|&b| f32::from_ne_bytes(b)).collect();
             let output = compute(&input).into_iter().flat_map(f32::to_ne_bytes).collect();
             scatter(&Contents::from_vec(output), &target);
         });
-        self.enqueue(queue, &reads, &writes, Some(action));
-        Ok(())
+        let agent = Agent::Kernel(device);
+        self.issue(queue, Operation { agent, reads, writes, action: Some(action) })
     }
 
     fn resolve_floats(&self, list: &[Floats], device: usize, mode: Mode) -> Outcome<Vec<Piece>> {

@@ -47,6 +47,8 @@ impl Storage {
 pub struct Piece {
     /// The address at which the access sees the storage's first byte.
     pub base: usize,
+    /// The serial of the allocation or mapping, which tells it from a later one at `base`.
+    pub region: usize,
     pub storage: Storage,
     pub range: Range<usize>,
 }

@@ -34,6 +34,7 @@ impl Driver {
     pub fn destroy_stream(&mut self, stream: usize) -> Outcome {
         self.current_device()?;
         let queue = self.created_queue(stream)?;
+        self.leave_capture(queue);
         self.streams.created.remove(&stream);
         self.streams.spare_handles.push(stream);
         self.timeline.close(queue);
@@ -41,22 +42,29 @@ impl Driver {
     }
 
     pub fn synchronize_stream(&mut self, stream: usize) -> Outcome {
-        let queue = self.queue(stream)?;
+        let queue = self.observed_queue(stream)?;
         self.block_until(&self.timeline.end_of_queue(queue));
         Ok(())
     }
 
     pub fn query_stream(&mut self, stream: usize) -> Outcome {
-        let queue = self.queue(stream)?;
-        match self.timeline.unfinished(&self.timeline.end_of_queue(queue)) {
-            Some(_) => Err(Code::NOT_READY.into()),
-            None => Ok(()),
-        }
+        let queue = self.observed_queue(stream)?;
+        self.query(&self.timeline.contents(queue))
     }
 
+    /// `cuda.h` does not bar this in a capture, but NVIDIA's CCCL reports that it invalidates one.
+    pub fn stream_id(&mut self, stream: usize) -> Outcome<QueueId> {
+        let queue = self.queue_without_context(stream)?;
+        self.forbid_in_capture(queue, Code::CAPTURE_UNSUPPORTED, "cannot give its id")?;
+        Ok(queue)
+    }
+
+    /// The queue of a stream that is about to be used.
     pub fn queue(&mut self, stream: usize) -> Outcome<QueueId> {
         self.current_device()?;
-        self.queue_without_context(stream)
+        let queue = self.queue_without_context(stream)?;
+        self.check_legacy_use(queue)?;
+        Ok(queue)
     }
 
     /// Needs a current context only for the special handles, which mean nothing without one.
@@ -86,6 +94,15 @@ impl Driver {
             spare_handles.extend(closed.then_some(handle));
             !closed
         });
+    }
+
+    /// The queue of a stream that the host is about to query or wait for.
+    fn observed_queue(&mut self, stream: usize) -> Outcome<QueueId> {
+        let queue = self.queue(stream)?;
+        let what = "cannot be queried or synchronized";
+        self.forbid_in_capture(queue, Code::CAPTURE_UNSUPPORTED, what)?;
+        self.check_capture_mode()?;
+        Ok(queue)
     }
 
     fn created_queue(&self, stream: usize) -> Outcome<QueueId> {

@@ -1,17 +1,19 @@
 //! Deferred work and the happens-before order between queues.
 //!
-//! Work runs only when the host waits for it, so "has run" and "the host knows that it has run"
-//! are the same fact. Finished work is thereby ordered before everything queued later, and
-//! clocks need only mention unfinished work.
+//! Work is *finished* once the host has learned, from a wait or a query, that it has run. Finished
+//! work is ordered before everything queued later, so clocks need only mention unfinished work.
+//! Work that has merely run orders nothing.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use super::next_serial;
 
 /// Names a queue for the life of the process; also the value of `cuStreamGetId`.
 pub type QueueId = usize;
 
-pub type Action = Box<dyn FnOnce() + Send>;
+/// Shared, because a graph runs it once for each launch.
+pub type Action = Arc<dyn Fn() + Send + Sync>;
 
 /// One operation: the `tick`-th on its queue, counting from 1.
 #[derive(Clone, Copy)]
@@ -22,24 +24,29 @@ pub struct Stamp {
 
 /// A vector clock: for each queue, how many of its operations come before some point.
 #[derive(Clone, Default)]
-pub struct Clock(BTreeMap<QueueId, u64>);
+pub struct Clock {
+    ticks: BTreeMap<QueueId, u64>,
+    /// The copies, fills and kernels in the longest chain that leads to the point.
+    depth: usize,
+}
 
 impl Clock {
     pub fn include(&mut self, stamp: Stamp) {
-        let tick = self.0.entry(stamp.queue).or_default();
+        let tick = self.ticks.entry(stamp.queue).or_default();
         *tick = stamp.tick.max(*tick);
     }
 
     pub fn includes(&self, stamp: Stamp) -> bool {
-        self.0.get(&stamp.queue).is_some_and(|&tick| tick >= stamp.tick)
+        self.ticks.get(&stamp.queue).is_some_and(|&tick| tick >= stamp.tick)
     }
 
-    fn join(&mut self, other: &Self) {
+    pub fn join(&mut self, other: &Self) {
+        self.depth = self.depth.max(other.depth);
         other.stamps().for_each(|stamp| self.include(stamp));
     }
 
-    fn stamps(&self) -> impl Iterator<Item = Stamp> {
-        self.0.iter().map(|(&queue, &tick)| Stamp { queue, tick })
+    pub fn stamps(&self) -> impl Iterator<Item = Stamp> {
+        self.ticks.iter().map(|(&queue, &tick)| Stamp { queue, tick })
     }
 }
 
@@ -49,12 +56,17 @@ pub enum Kind {
     PerThread,
     Blocking,
     NonBlocking,
+    GraphBranch,
 }
 
 impl Kind {
+    pub fn is_blocking(self) -> bool {
+        matches!(self, Self::PerThread | Self::Blocking)
+    }
+
     fn implicitly_follows(self, other: Self) -> bool {
-        let blocks = |kind| matches!(kind, Self::PerThread | Self::Blocking);
-        (self == Self::Legacy && blocks(other)) || (blocks(self) && other == Self::Legacy)
+        (self == Self::Legacy && other.is_blocking())
+            || (self.is_blocking() && other == Self::Legacy)
     }
 }
 
@@ -71,6 +83,7 @@ struct Queue {
     /// Everything that the next operation on this queue comes after.
     clock: Clock,
     submitted: u64,
+    run: u64,
     finished: u64,
     work: VecDeque<Work>,
 }
@@ -78,15 +91,20 @@ struct Queue {
 #[derive(Default)]
 pub struct Timeline {
     queues: BTreeMap<QueueId, Queue>,
-    /// Queues whose stream is gone; each is dropped when its work has run.
+    /// Queues whose stream is gone; each is dropped when its work is finished.
     closed: Vec<QueueId>,
+    /// The longest chain in finished work, which everything queued later extends.
+    finished_depth: usize,
+    pub critical_path: usize,
+    pub operations: usize,
 }
 
 impl Timeline {
     pub fn open(&mut self, device: usize, kind: Kind) -> QueueId {
         let id = next_serial();
         let (clock, work) = Default::default();
-        self.queues.insert(id, Queue { device, kind, clock, submitted: 0, finished: 0, work });
+        let queue = Queue { device, kind, clock, submitted: 0, run: 0, finished: 0, work };
+        self.queues.insert(id, queue);
         id
     }
 
@@ -99,12 +117,17 @@ impl Timeline {
         self.queues[&id].device
     }
 
+    pub fn kind(&self, id: QueueId) -> Kind {
+        self.queues[&id].kind
+    }
+
     pub fn describe(&self, id: QueueId) -> String {
         let queue = &self.queues[&id];
         let kind = match queue.kind {
             Kind::Legacy => "legacy stream",
             Kind::PerThread => "per-thread stream",
             Kind::Blocking | Kind::NonBlocking => "stream",
+            Kind::GraphBranch => "graph branch",
         };
         format!("{kind} {id} of device {}", queue.device)
     }
@@ -133,7 +156,21 @@ impl Timeline {
         stamp
     }
 
-    /// What synchronizing with or querying one queue covers.
+    /// Counts what was just submitted as a copy, fill or kernel.
+    pub fn count_operation(&mut self, id: QueueId) {
+        let depth = self.queues[&id].clock.depth.max(self.finished_depth) + 1;
+        self.queue_mut(id).clock.depth = depth;
+        self.critical_path = self.critical_path.max(depth);
+        self.operations += 1;
+    }
+
+    /// What is in the queue, and what that follows. This is all that a query vouches for, even on
+    /// a legacy stream.
+    pub fn contents(&self, id: QueueId) -> Clock {
+        self.queues[&id].clock.clone()
+    }
+
+    /// What synchronizing with one queue covers.
     pub fn end_of_queue(&self, id: QueueId) -> Clock {
         match &self.queues[&id] {
             Queue { kind: Kind::Legacy, .. } => self.with_implicit_order(id),
@@ -151,28 +188,55 @@ impl Timeline {
         self.queues.get(&stamp.queue).is_none_or(|queue| queue.finished >= stamp.tick)
     }
 
-    /// A queue on which part of `clock` has yet to run.
+    /// A queue on which part of `clock` is not finished.
     pub fn unfinished(&self, clock: &Clock) -> Option<QueueId> {
         clock.stamps().find(|&stamp| !self.is_finished(stamp)).map(|stamp| stamp.queue)
     }
 
     pub fn pending(&self) -> u64 {
-        self.queues.values().map(|queue| queue.submitted - queue.finished).sum()
+        self.queues.values().map(|queue| queue.submitted - queue.run).sum()
     }
 
-    /// Runs the work that `clock` covers, and nothing else.
+    /// Finishes the work that `clock` covers, and nothing else.
     pub fn finish(&mut self, clock: &Clock) {
+        self.run(clock);
+        for stamp in clock.stamps() {
+            if let Some(queue) = self.queues.get_mut(&stamp.queue) {
+                queue.finished = queue.finished.max(stamp.tick);
+            }
+        }
+        self.finished_depth = self.finished_depth.max(clock.depth);
+        self.drop_idle_closed_queues();
+    }
+
+    /// Finishes the work that `clock` covers if all of it has run, and says whether it had.
+    pub fn poll(&mut self, clock: &Clock) -> bool {
+        let has_run = |at: Stamp| self.queues.get(&at.queue).is_none_or(|q| q.run >= at.tick);
+        let complete = clock.stamps().all(has_run);
+        if complete {
+            self.finish(clock);
+        }
+        complete
+    }
+
+    /// Runs all work without the host learning of it.
+    pub fn run_all(&mut self) {
+        let mut clock = Clock::default();
+        self.queues.values().for_each(|queue| clock.join(&queue.clock));
+        self.run(&clock);
+    }
+
+    fn run(&mut self, clock: &Clock) {
         let mut due = Vec::new();
         for stamp in clock.stamps() {
             if let Some(queue) = self.queues.get_mut(&stamp.queue) {
                 let count = queue.work.partition_point(|work| work.tick <= stamp.tick);
                 due.extend(queue.work.drain(..count));
-                queue.finished = queue.finished.max(stamp.tick);
+                queue.run = queue.run.max(stamp.tick);
             }
         }
         due.sort_by_key(|work| work.sequence);
         due.into_iter().for_each(|work| (work.action)());
-        self.drop_idle_closed_queues();
     }
 
     fn queue_mut(&mut self, id: QueueId) -> &mut Queue {
@@ -182,14 +246,14 @@ impl Timeline {
     fn with_implicit_order(&self, id: QueueId) -> Clock {
         let queue = &self.queues[&id];
         let mut clock = queue.clock.clone();
-        if queue.kind != Kind::NonBlocking {
+        if queue.kind == Kind::Legacy || queue.kind.is_blocking() {
             for other in self.queues.values() {
                 if other.device == queue.device && queue.kind.implicitly_follows(other.kind) {
                     clock.join(&other.clock);
                 }
             }
         }
-        clock.0.retain(|&queue, &mut tick| !self.is_finished(Stamp { queue, tick }));
+        clock.ticks.retain(|&queue, &mut tick| !self.is_finished(Stamp { queue, tick }));
         clock
     }
 

@@ -10,6 +10,7 @@ use crate::status::{Code, Outcome, misuse, require};
 const GRANULARITY: usize = 2 << 20;
 const LOCATION_DEVICE: u32 = 1;
 const ALLOCATION_PINNED: u32 = 1;
+const HANDLE_POSIX_FILE_DESCRIPTOR: u32 = 1;
 
 /// `CUmemLocation`.
 #[repr(C)]
@@ -22,9 +23,11 @@ pub struct Location {
 #[repr(C)]
 pub struct AllocationProperties {
     kind: u32,
-    _handle_types: u32,
+    handle_types: u32,
     location: Location,
     win32_metadata: usize,
+    _compression: u8,
+    rdma_capable: u8,
 }
 
 /// `CUmemAccessDesc`.
@@ -44,6 +47,8 @@ pub struct Physical {
     pub device: usize,
     pub len: usize,
     pub released: bool,
+    /// The requested handle types, and whether RDMA was asked for.
+    flags: (u32, bool),
     /// The mappings, plus the handle until it is released.
     references: usize,
     storage: Storage,
@@ -109,9 +114,16 @@ impl Driver {
         check_granular("size", len)?;
         self.devices.list[device].take_memory(len)?;
         let (handle, storage) = (next_serial(), Storage::device(len));
-        let physical = Physical { device, len, released: false, references: 1, storage };
+        let flags = (properties.handle_types, properties.rdma_capable != 0);
+        let physical = Physical { device, len, released: false, flags, references: 1, storage };
         self.physical.insert(handle, physical);
         Ok(handle)
+    }
+
+    /// The flags of the physical memory that is mapped at `address`.
+    pub fn creation_flags(&self, address: usize) -> Option<(u32, bool)> {
+        let Origin::Mapping { handle, .. } = self.region_at(address)?.1.origin else { return None };
+        Some(self.physical.get(&handle)?.flags)
     }
 
     pub fn release_physical(&mut self, handle: usize) -> Outcome {
@@ -166,7 +178,14 @@ impl Driver {
         self.begin_vmm(0)?;
         require!(!list.is_empty(), "there are no access descriptions");
         let grants = list.iter().map(|entry| self.grant(entry)).collect::<Outcome<Vec<_>>>()?;
-        for base in self.whole_mappings(start, len)? {
+        let bases = self.whole_mappings(start, len)?;
+        for owner in bases.iter().map(|base| self.regions[base].device) {
+            let can_reach = |device| device == owner || self.devices.can_access_peer(device, owner);
+            if grants.iter().any(|&(device, mode)| mode.is_some() && !can_reach(device)) {
+                return Err(Code::INVALID_DEVICE.into());
+            }
+        }
+        for base in bases {
             let mut revoked = false;
             if let Some(Region { origin: Origin::Mapping { granted, .. }, .. }) =
                 self.regions.get_mut(&base)
@@ -232,6 +251,9 @@ impl Driver {
     fn device_for(&self, properties: &AllocationProperties) -> Outcome<usize> {
         require!(properties.kind == ALLOCATION_PINNED, "the allocation type must be pinned");
         require!(properties.win32_metadata == 0, "the Windows metadata must be null");
+        if properties.handle_types & !HANDLE_POSIX_FILE_DESCRIPTOR != 0 {
+            return Err(Code::NOT_SUPPORTED.into());
+        }
         self.device_at(&properties.location)
     }
 

@@ -76,3 +76,13 @@ fn modules_and_cublas_handles() {
 fn context_retains() {
     check(&["context retain of device 0"], |_| dropping(CudaContext::new(0).unwrap()));
 }
+
+#[test]
+fn graphs_and_unended_captures() {
+    check(&["graph", "executable graph"], |rig| dropping(capture(&rig.a, || ())));
+    check(&["unended capture"], |rig| {
+        let stream = rig.a.clone();
+        stream.begin_capture(GLOBAL).unwrap();
+        move || drop(end(&stream).unwrap())
+    });
+}

@@ -3,12 +3,17 @@
 //! A test passes only if every violation and leak it caused was claimed, so the correct steps in
 //! each test are checked too.
 
+mod capture;
 mod contexts;
+mod default_streams;
 mod deferral;
+mod graphs;
 mod harness;
 mod kernels;
 mod leaks;
 mod memory;
+mod peers;
+mod progress;
 mod races;
 mod rig;
 mod vmm;

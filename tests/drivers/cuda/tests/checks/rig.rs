@@ -1,10 +1,14 @@
 //! Shared setup, and raw driver calls that skip cudarc's own ordering and checks.
 
 use std::fmt::Debug;
-use std::mem;
 use std::sync::Arc;
+use std::{mem, thread};
 
-use cudarc::driver::{CudaContext, CudaStream, DriverError, result, sys};
+pub use cudarc::driver::sys::CUstreamCaptureMode::{
+    CU_STREAM_CAPTURE_MODE_GLOBAL as GLOBAL, CU_STREAM_CAPTURE_MODE_RELAXED as RELAXED,
+    CU_STREAM_CAPTURE_MODE_THREAD_LOCAL as THREAD_LOCAL,
+};
+use cudarc::driver::{CudaContext, CudaGraph, CudaStream, DriverError, result, sys};
 use stand_in_cuda::{Gpu, StandIn};
 
 pub type Outcome<T = ()> = Result<T, DriverError>;
@@ -96,10 +100,26 @@ raw_calls! {
         result::memcpy_dtoh_async(&mut bytes, from, stream.cu_stream()).map(|()| bytes)
     }
     fn query(stream: &CudaStream) -> sys::CUresult { sys::cuStreamQuery(stream.cu_stream()) }
-    fn stream_id(stream: &CudaStream) -> u64 {
+    fn try_stream_id(stream: &CudaStream) -> Outcome<u64> {
         let mut id = 0;
-        sys::cuStreamGetId(stream.cu_stream(), &mut id).result().unwrap();
-        id
+        sys::cuStreamGetId(stream.cu_stream(), &mut id).result().map(|()| id)
+    }
+
+    fn exchange_mode(mode: sys::CUstreamCaptureMode) -> sys::CUstreamCaptureMode {
+        let mut mode = mode;
+        sys::cuThreadExchangeStreamCaptureMode(&mut mode).result().unwrap();
+        mode
+    }
+    fn launch_on(stream: &CudaStream, executable: sys::CUgraphExec) -> Outcome {
+        result::graph::launch(executable, stream.cu_stream())
+    }
+
+    fn can_access(device: i32, peer: i32) -> Outcome<i32> {
+        let mut answer = -1;
+        sys::cuDeviceCanAccessPeer(&mut answer, device, peer).result().map(|()| answer)
+    }
+    fn enable_peer(peer: &CudaContext) -> Outcome {
+        sys::cuCtxEnablePeerAccess(peer.cu_ctx(), 0).result()
     }
 
     fn pin(len: usize) -> Outcome<*mut u8> { result::malloc_host(len, 0).map(|host| host.cast()) }
@@ -140,10 +160,43 @@ raw_calls! {
         sys::cuMemMap(start, len, offset, handle, 0).result()
     }
     fn unmap(start: u64, len: usize) -> Outcome { sys::cuMemUnmap(start, len).result() }
-    fn grant(start: u64, len: usize, device: i32, flags: sys::CUmemAccess_flags) -> Outcome {
-        let description = sys::CUmemAccessDesc { location: properties(device).location, flags };
-        sys::cuMemSetAccess(start, len, &description, 1).result()
+    fn grant_all(start: u64, len: usize, grants: &[(i32, sys::CUmemAccess_flags)]) -> Outcome {
+        let describe =
+            |&(device, flags)| sys::CUmemAccessDesc { location: properties(device).location, flags };
+        let list: Vec<_> = grants.iter().map(describe).collect();
+        sys::cuMemSetAccess(start, len, list.as_ptr(), list.len()).result()
     }
+}
+
+pub fn grant(start: u64, len: usize, device: i32, flags: sys::CUmemAccess_flags) -> Outcome {
+    grant_all(start, len, &[(device, flags)])
+}
+
+pub fn stream_id(stream: &CudaStream) -> u64 {
+    try_stream_id(stream).unwrap()
+}
+
+/// Ends a capture and instantiates its graph.
+pub fn end(stream: &Arc<CudaStream>) -> Outcome<CudaGraph> {
+    stream.end_capture(sys::CUgraphInstantiate_flags(0)).map(Option::unwrap)
+}
+
+/// Captures `work` in relaxed mode, which must succeed.
+#[track_caller]
+pub fn capture(stream: &Arc<CudaStream>, work: impl FnOnce()) -> CudaGraph {
+    stream.begin_capture(RELAXED).unwrap();
+    work();
+    end(stream).unwrap()
+}
+
+/// Runs `work` on a new thread with the rig's context, and waits for that thread to exit.
+pub fn elsewhere<T: Send>(rig: &Rig, work: impl FnOnce() -> T + Send) -> T {
+    let context = &rig.context;
+    let bound = || {
+        context.bind_to_thread().unwrap();
+        work()
+    };
+    thread::scope(|scope| scope.spawn(bound).join().unwrap())
 }
 
 pub const READ: sys::CUmemAccess_flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READ;

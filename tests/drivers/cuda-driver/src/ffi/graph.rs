@@ -1,0 +1,58 @@
+//! Entry points for stream capture and graphs.
+
+use super::{Out, answer, call, non_null};
+use crate::status::Code;
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamBeginCapture_v2(stream: usize, mode: u32) -> Code {
+    call("cuStreamBeginCapture", |driver| driver.begin_capture(stream, mode))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamEndCapture(stream: usize, graph: Out<usize>) -> Code {
+    call("cuStreamEndCapture", |driver| {
+        // A failed capture gives a null graph.
+        let graph = non_null(graph)?.write(0);
+        *graph = driver.end_capture(stream)?;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamIsCapturing(stream: usize, status: Out<u32>) -> Code {
+    answer("cuStreamIsCapturing", status, |driver| Ok(driver.capture_status(stream)? as u32))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuThreadExchangeStreamCaptureMode(mode: Option<&mut u32>) -> Code {
+    call("cuThreadExchangeStreamCaptureMode", |driver| {
+        let mode = non_null(mode)?;
+        *mode = driver.exchange_capture_mode(*mode)?;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphInstantiateWithFlags(handle: Out<usize>, graph: usize, flags: u64) -> Code {
+    answer("cuGraphInstantiateWithFlags", handle, |driver| driver.instantiate(graph, flags))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphUpload(executable: usize, stream: usize) -> Code {
+    call("cuGraphUpload", |driver| driver.upload_graph(executable, stream))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphLaunch(executable: usize, stream: usize) -> Code {
+    call("cuGraphLaunch", |driver| driver.launch_graph(executable, stream))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphExecDestroy(executable: usize) -> Code {
+    call("cuGraphExecDestroy", |driver| driver.destroy_executable(executable))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphDestroy(graph: usize) -> Code {
+    call("cuGraphDestroy", |driver| driver.destroy_graph(graph))
+}
