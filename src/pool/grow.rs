@@ -77,9 +77,14 @@ impl<B: Backend> Core<B> {
                 Err(Refusal::Failed(error)) => return Err(error),
                 Err(Refusal::Hopeless(cause)) => break cause,
                 Err(Refusal::Short { cause, .. }) if has_returned_all => break cause,
-                Err(Refusal::Short { missing, growing, .. }) => {
+                Err(Refusal::Short { cause, missing, growing }) => {
+                    let mut returned = self.return_idle(missing, growing)?;
+                    if returned == 0 && growing.is_some() && cause == Shortage::Limit {
+                        // Without the range's free end, a chunk of less than whole pages may fit.
+                        returned = self.return_idle(missing, None)?;
+                    }
                     // Even with nothing returned, one more try sees what was freed meanwhile.
-                    has_returned_all = self.return_idle(missing, growing)? == 0;
+                    has_returned_all = returned == 0;
                 }
             }
         };
@@ -103,7 +108,9 @@ impl<B: Backend> Core<B> {
             Err(
                 refusal @ (Refusal::Short { cause: Shortage::Limit, .. } | Refusal::Hopeless(_)),
             ) => match self.add_fixed_chunk(request, 0) {
-                Err(Refusal::Short { .. }) if matches!(refusal, Refusal::Short { .. }) => {
+                Err(Refusal::Short { .. } | Refusal::Hopeless(_))
+                    if matches!(refusal, Refusal::Short { .. }) =>
+                {
                     Err(refusal)
                 }
                 outcome => outcome,
