@@ -87,7 +87,7 @@ impl<B: Backend> Core<B> {
                 state.attach(chunk, &pieces);
                 return outcome;
             }
-            state.count_returned(region.address + end - size..region.address + end);
+            state.reserved.sub(size);
             if !is_range {
                 // `region` is still held here, so the backend's handle is dropped outside the lock.
                 state.heap.remove_chunk(chunk);
@@ -164,7 +164,6 @@ impl<B: Backend> Core<B> {
 
 impl<B: Backend> State<B> {
     /// Adds to `detached` until that has `goal` bytes.
-
     fn detach_idle(
         &mut self,
         mut detached: Vec<Detached<B>>,
@@ -192,6 +191,7 @@ impl<B: Backend> State<B> {
         let (region, len) = (Arc::clone(&huge.data.region), huge.len);
         self.heap.clear_huge(chunk, region.address).then(|| {
             self.fenced_bytes -= len;
+            self.note_returned(region.address..region.address + region.size);
             Detached { chunk, pieces: vec![region.size], region, is_range: false, offset: 0 }
         })
     }
@@ -217,6 +217,7 @@ impl<B: Backend> State<B> {
             return None;
         }
         assert!(bytes == 0 || self.heap.shrink(chunk, bytes));
+        self.note_returned(region.address + len - bytes..region.address + len);
         Some(Detached { chunk, region, is_range, offset: len - bytes, pieces })
     }
 }

@@ -85,10 +85,10 @@ impl<B: Backend> State<B> {
         self.requested.sub(block.requested);
     }
 
-    /// Counts bytes that the backend has taken back.
-    pub fn count_returned(&mut self, addresses: Range<usize>) {
+    /// Notes addresses as they leave the heap, so that a double free is known for one even while
+    /// the backend is still taking them back.
+    pub fn note_returned(&mut self, addresses: Range<usize>) {
         const REMEMBERED: usize = 1024;
-        self.reserved.sub(addresses.len());
         if self.returned.len() == REMEMBERED {
             self.returned.pop_front();
         }
