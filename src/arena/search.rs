@@ -44,9 +44,9 @@ impl<S: Store, T> Heap<S, T> {
         let quick = self.bins.closest(size).filter(|&node| fits(self.bins.node(node)));
         quick
             .or_else(|| self.bins.closest(always_fits.min(isize::MAX as usize)))
-            .or_else(|| self.find_tail(fits))
-            // Aligned requests leave many pads that never fit, so this walk is put off the longest.
             .or_else(|| self.bins.scan(least, fits))
+            // Tails come last here too: see `find_last_resort`.
+            .or_else(|| self.find_tail(fits))
     }
 
     /// Whether `alloc` would find a block.
