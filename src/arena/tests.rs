@@ -1,1 +1,193 @@
+//! The invariant walk finds each thing that it looks for, and damage to the slab is contained.
 
+use super::{Arena, ArenaError, Block, bins::bin_of};
+use crate::block::{BlockId, BlockKind, BlockState, Body, Fault, Links, NOT_FREE, Tag};
+
+const UNIT: usize = 1024;
+
+/// Five blocks of one `UNIT` that fill a chunk. Numbers 1 and 3 are free.
+struct Scene {
+    arena: Arena,
+    blocks: [Block; 5],
+}
+
+impl Scene {
+    fn new() -> Self {
+        let mut arena = Arena::new(5 * UNIT).unwrap();
+        let blocks = [(); 5].map(|()| arena.alloc(UNIT).unwrap());
+        arena.free(blocks[1]).unwrap();
+        arena.free(blocks[3]).unwrap();
+        assert_eq!(arena.check(), Ok(()));
+        Self { arena, blocks }
+    }
+
+    /// Changes a descriptor and signs it again, as a bug in the arena would.
+    fn forge(&mut self, block: usize, change: impl FnOnce(&mut Links<u32>, &mut Body)) {
+        let (cache, id) = (&mut self.arena.heap.cache, self.blocks[block].id);
+        let (mut links, mut body) = cache.load(id).unwrap();
+        change(&mut links, &mut body);
+        cache.save(id, links, body);
+    }
+
+    /// Copies one descriptor over another, as a stray write would.
+    fn overwrite(&mut self, target: usize, source: usize) {
+        let cache = &mut self.arena.heap.cache;
+        *cache.record_mut(self.blocks[target].id) = *cache.record_mut(self.blocks[source].id);
+    }
+
+    fn node(&self, block: usize) -> u32 {
+        self.arena.heap.cache.load(self.blocks[block].id).unwrap().0.node
+    }
+
+    #[track_caller]
+    fn assert_broken(&self, address: usize, what: &'static str) {
+        let found = self.arena.check().unwrap_err();
+        assert_eq!((found.address, found.fault), (address, Fault::Invariant(what)));
+    }
+
+    /// The offsets of all the `UNIT`s that the arena still hands out.
+    fn drain(&mut self) -> Vec<usize> {
+        let blocks = std::iter::from_fn(|| self.arena.alloc(UNIT).ok());
+        let mut offsets: Vec<_> = blocks.map(|block| block.offset()).collect();
+        offsets.sort_unstable();
+        offsets
+    }
+}
+
+#[test]
+fn the_walk_names_what_is_wrong_with_a_block() {
+    use {BlockKind::*, BlockState::*};
+    type Change = fn(&mut Links<u32>, &mut Body);
+    let cases: [(&str, usize, Change); 9] = [
+        ("it does not point back at its left buddy", 2, |links, _| links.left = u32::NONE),
+        ("it names another chunk", 2, |_, body| body.tag = Tag::new(1, 7, Arena, Live)),
+        ("it is too small", 2, |_, body| body.requested = UNIT + 1),
+        ("its kind and its links disagree", 1, |links, _| links.node = NOT_FREE),
+        ("its kind and state disagree", 2, |_, body| body.tag = Tag::new(1, 0, Arena, Idle)),
+        ("it is not in its bin", 1, |_, body| body.size = 2 * UNIT),
+        ("its bin has it wrong", 1, |_, body| body.size = UNIT + 1),
+        ("it is huge but shares its chunk", 2, |_, body| body.tag = Tag::new(1, 0, Huge, Live)),
+        ("it has no kind", 2, |_, body| body.tag = Tag::new(1, 0, Invalid, Live)),
+    ];
+    for (what, block, change) in cases {
+        let mut scene = Scene::new();
+        scene.forge(block, change);
+        scene.assert_broken(block * UNIT, what);
+    }
+}
+
+#[test]
+fn the_walk_finds_blocks_that_do_not_tile_their_chunk() {
+    let mut scene = Scene::new();
+    scene.forge(2, |_, body| body.size += 256);
+    scene.assert_broken(3 * UNIT, "it does not start where its left buddy ends");
+
+    let mut scene = Scene::new();
+    scene.forge(0, |_, body| body.size += 1);
+    scene.forge(1, |_, body| body.start += 1);
+    scene.assert_broken(UNIT + 1, "it is misaligned");
+
+    let mut scene = Scene::new();
+    scene.forge(4, |_, body| body.size += 256);
+    scene.assert_broken(0, "a chunk's blocks do not reach its end");
+}
+
+#[test]
+fn the_walk_finds_a_missed_merge() {
+    let mut scene = Scene::new();
+    let node = scene.node(3);
+    scene.forge(2, |links, body| (links.node, *body) = (node, Body::free(0, 2 * UNIT, UNIT)));
+    scene.assert_broken(2 * UNIT, "it did not merge with its free left buddy");
+}
+
+#[test]
+fn the_walk_finds_bins_that_are_at_odds() {
+    let mut scene = Scene::new();
+    let node = scene.arena.heap.bins.create();
+    scene.arena.heap.bins.link(node, bin_of(UNIT), 99, UNIT);
+    scene.assert_broken(0, "a bin lists a block that is in no chunk");
+
+    let mut scene = Scene::new();
+    let (node, id) = (scene.node(1), scene.blocks[1].id);
+    scene.arena.heap.bins.link(node, bin_of(2 * UNIT), id, UNIT);
+    scene.assert_broken(0, "a bin's ring is broken");
+
+    // A node that is unlinked twice puts its old neighbours back.
+    for (order, what) in
+        [([1, 3, 1], "a bin disagrees with its bitmap"), ([3, 1, 3], "a bin's ring is not closed")]
+    {
+        let mut scene = Scene::new();
+        for node in order.map(|block| scene.node(block)) {
+            scene.arena.heap.bins.unlink(node);
+        }
+        scene.assert_broken(0, what);
+    }
+}
+
+#[test]
+fn the_walk_finds_a_block_that_was_not_counted() {
+    let mut scene = Scene::new();
+    scene.arena.heap.alloc(UNIT, 1).unwrap();
+    scene.assert_broken(0, "the live blocks are miscounted");
+}
+
+#[test]
+fn a_damaged_free_block_is_reported_and_never_handed_out() {
+    let mut scene = Scene::new();
+    scene.overwrite(1, 3);
+    assert_eq!(scene.arena.check().unwrap_err().fault, Fault::FrontGuard);
+
+    let Err(ArenaError::Corrupt(found)) = scene.arena.alloc(UNIT) else { panic!("no report") };
+    assert_eq!(found.fault, Fault::FrontGuard);
+    assert_eq!(scene.drain(), [3 * UNIT]);
+    assert_eq!(scene.arena.check(), Err(found));
+}
+
+#[test]
+fn buddies_do_not_merge_with_a_damaged_block() {
+    let mut scene = Scene::new();
+    scene.overwrite(1, 3);
+    for block in [0, 2, 4] {
+        assert_eq!(scene.arena.free(scene.blocks[block]), Ok(()));
+    }
+    assert_eq!(scene.arena.largest_free_block(), 3 * UNIT);
+    assert!(!scene.arena.remove_chunk(0));
+    assert_eq!(scene.drain(), [0, 2 * UNIT, 3 * UNIT, 4 * UNIT]);
+}
+
+#[test]
+fn a_live_block_that_is_made_to_look_free_is_not_merged() {
+    let mut scene = Scene::new();
+    scene.overwrite(2, 1);
+    assert!(scene.arena.free(scene.blocks[2]).is_err());
+    assert_eq!(scene.arena.free(scene.blocks[0]), Ok(()));
+    assert_eq!(scene.arena.free(scene.blocks[4]), Ok(()));
+    assert_eq!(scene.drain(), [0, UNIT, 3 * UNIT, 4 * UNIT]);
+}
+
+#[test]
+fn an_older_copy_of_a_free_descriptor_is_outdated() {
+    let mut scene = Scene::new();
+    let id = scene.blocks[3].id;
+    let older = *scene.arena.heap.cache.record_mut(id);
+    scene.arena.free(scene.blocks[4]).unwrap();
+    *scene.arena.heap.cache.record_mut(id) = older;
+
+    let Err(ArenaError::Corrupt(found)) = scene.arena.alloc(2 * UNIT) else { panic!("no report") };
+    assert_eq!((found.address, found.fault), (3 * UNIT, Fault::Outdated));
+    assert_eq!(scene.drain(), [UNIT]);
+}
+
+#[test]
+fn a_walk_shows_what_lies_between_damaged_descriptors_as_one_block() {
+    let mut scene = Scene::new();
+    scene.overwrite(1, 0);
+    scene.overwrite(3, 0);
+    let blocks = scene.arena.blocks();
+    let spans: Vec<_> =
+        blocks.iter().map(|it| (it.kind, it.start / UNIT, it.size / UNIT)).collect();
+    assert_eq!(
+        spans,
+        [(BlockKind::Arena, 0, 1), (BlockKind::Invalid, 1, 3), (BlockKind::Arena, 4, 1)]
+    );
+}
