@@ -1,0 +1,279 @@
+//! Stray writes into the inline descriptors of a `Host` pool, between its operations.
+//!
+//! One thing is left out, as the guards cannot see it: putting a block's own, wholly valid
+//! descriptor back. Only a single flipped bit is ever undone.
+
+use super::{
+    input::{Fields, is_usable_alignment, pick, split},
+    settings::{self, Subject, page_of},
+    watched::Watched,
+};
+use device_buddy::{BlockKind, Buffer, Corruption, Error, Fault, Growth, Pool, backend::Host};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ptr,
+    sync::mpsc::{Receiver, channel},
+};
+
+const HEADER: usize = <Host as Subject>::HEADER;
+type Bytes = [u8; HEADER];
+
+enum Op {
+    Alloc { size: usize, align: usize },
+    Free { index: usize, reports: bool },
+    IntoRaw(usize),
+    Reserve(usize),
+    Trim,
+    Harm { block: usize, harm: Harm },
+    Undo(usize),
+}
+
+enum Harm {
+    /// Repeats a pattern over `len` bytes from `offset`, as far as the descriptor goes.
+    Write {
+        offset: usize,
+        len: usize,
+        pattern: [u8; 3],
+    },
+    Flip(usize),
+    CopyOf(usize),
+}
+
+impl Op {
+    fn decode(mut word: Fields, page: usize) -> Self {
+        let (code, index) = (word.below(64), word.index());
+        let harm = match code {
+            0..=27 => return Self::Alloc { size: word.size(page), align: word.alignment(page) },
+            28..=47 => return Self::Free { index, reports: word.below(2) == 1 },
+            48..=49 => return Self::IntoRaw(index),
+            50 => return Self::Reserve(word.size(page)),
+            51..=53 => return Self::Trim,
+            54..=56 => return Self::Undo(index),
+            57..=59 => Harm::Flip(word.below(HEADER) * 8 + word.below(8)),
+            60 => Harm::CopyOf(word.index()),
+            _ => Harm::Write {
+                offset: word.below(2 * HEADER).saturating_sub(HEADER),
+                len: 1 + word.below(2 * HEADER),
+                pattern: match code {
+                    61 => [0; 3],
+                    62 => [0xff; 3],
+                    _ => [word.byte(), word.byte(), word.byte()],
+                },
+            },
+        };
+        Self::Harm { block: index, harm }
+    }
+}
+
+struct Live {
+    /// `None` if the block is raw.
+    buffer: Option<Buffer<u8, Watched<Host>>>,
+    len: usize,
+    mark: u8,
+}
+
+/// A descriptor that was written to.
+struct Wound {
+    /// Where its block ends.
+    end: usize,
+    /// The bits that the stray writes have changed.
+    changed: Bytes,
+    /// The bit, if one flip is all that happened.
+    flip: Option<usize>,
+}
+
+/// Blocks go by their payload addresses.
+struct Model {
+    pool: Pool<Watched<Host>>,
+    live: BTreeMap<usize, Live>,
+    wounds: BTreeMap<usize, Wound>,
+    reports: Receiver<Corruption>,
+    reported: BTreeSet<usize>,
+    /// The lengths of the blocks that were damaged when they were freed.
+    stranded: Vec<usize>,
+}
+
+pub fn run(growth: Growth, bytes: &[u8]) {
+    let (fields, words) = split(bytes);
+    let backend = Watched::new(Host::new());
+    let (ledger, page) = (backend.ledger.clone(), page_of(&backend));
+    let (report, reports) = channel();
+    let (builder, _) = settings::decode(fields, growth, backend);
+    let mut model = Model {
+        pool: builder.on_corruption(move |found| _ = report.send(*found)).build().unwrap(),
+        live: BTreeMap::new(),
+        wounds: BTreeMap::new(),
+        reports,
+        reported: BTreeSet::new(),
+        stranded: Vec::new(),
+    };
+    for word in words {
+        model.apply(Op::decode(word, page));
+        model.compare();
+    }
+    while !model.live.is_empty() {
+        model.free(0, true);
+    }
+    model.compare();
+    drop(model);
+    assert_eq!(ledger.books().regions.len(), 0, "damaged chunks go back too");
+}
+
+impl Model {
+    fn apply(&mut self, op: Op) {
+        match op {
+            Op::Alloc { size: 0, .. } => {}
+            Op::Alloc { align, .. } if !is_usable_alignment(align) => {}
+            Op::Alloc { size, align } => self.alloc(size, align),
+            Op::Free { index, reports } => self.free(index, reports),
+            Op::IntoRaw(index) => {
+                if let Some((&address, live)) = pick(&mut self.live, index)
+                    && let Some(buffer) = live.buffer.take()
+                {
+                    assert_eq!(buffer.into_raw(), address);
+                }
+            }
+            Op::Reserve(size) => _ = self.pool.reserve(size).map_err(assert_is_about_size),
+            Op::Trim => _ = self.pool.trim().unwrap(),
+            Op::Harm { block, harm } => self.harm(block, harm),
+            Op::Undo(index) => self.undo(index),
+        }
+    }
+
+    fn alloc(&mut self, len: usize, align: usize) {
+        let outcome = self.pool.alloc_aligned::<u8>(len, align);
+        let Ok(buffer) = outcome.map_err(assert_is_about_size) else { return };
+        let address = buffer.address();
+        assert_eq!(address % align.max(HEADER), 0);
+        let live = self.live.iter().map(|(&at, live)| (at, at + live.len));
+        for (other, end) in live.chain(self.wounds.iter().map(|(&at, wound)| (at, wound.end))) {
+            let is_apart = end <= address - HEADER || address + len <= other - HEADER;
+            assert!(is_apart, "{buffer:?} overlaps the live or damaged block at {other:#x}");
+        }
+        let mark = (len ^ self.live.len()) as u8;
+        self.live.insert(address, Live { buffer: Some(Host::fill(buffer, mark)), len, mark });
+    }
+
+    fn free(&mut self, index: usize, reports: bool) {
+        let Some(address) = pick(self.live.keys().copied(), index) else { return };
+        let Live { buffer, len, mark } = self.live.remove(&address).unwrap();
+        // SAFETY: the block is still live, and was filled when it was allocated.
+        unsafe { Host::assert_filled(address, len, mark) };
+        let outcome = match buffer {
+            Some(buffer) => reports.then(|| buffer.free()),
+            // SAFETY: the model owned this raw block, and has just given it up.
+            None => Some(unsafe { self.pool.free_raw(address) }),
+        };
+
+        self.take_reports();
+        let is_wounded = self.wounds.contains_key(&address);
+        if is_wounded {
+            assert!(self.reported.contains(&address), "a damaged block was freed in silence");
+            self.stranded.push(len);
+        }
+        match outcome {
+            None => {}
+            Some(Ok(())) => assert!(!is_wounded),
+            Some(Err(Error::Corrupt(found))) => {
+                self.assert_is_real(found);
+                assert_eq!(found.address == address, is_wounded);
+            }
+            Some(Err(error)) => panic!("{error}"),
+        }
+    }
+
+    /// Every block whose place is certain, with its end.
+    fn known_blocks(&self) -> BTreeMap<usize, usize> {
+        let live = self.live.iter().map(|(&at, live)| (at, at + live.len));
+        let wounded = self.wounds.iter().map(|(&at, wound)| (at, wound.end));
+        let walked = self.pool.blocks().into_iter().filter(|it| it.kind != BlockKind::Invalid);
+        live.chain(wounded).chain(walked.map(|it| (it.address, it.start + it.size))).collect()
+    }
+
+    fn harm(&mut self, block: usize, harm: Harm) {
+        let blocks = self.known_blocks();
+        let Some((&address, &end)) = pick(&blocks, block) else { return };
+        // SAFETY: these are blocks of the pool, which is not running.
+        let read = |address| unsafe { descriptor(address).read() };
+        let (old, mut flip) = (read(address), None);
+        let mut new = old;
+        match harm {
+            Harm::Write { offset, len, pattern } => {
+                let bytes = new[offset..].iter_mut().take(len);
+                bytes.zip(pattern.iter().cycle()).for_each(|(byte, value)| *byte = *value);
+            }
+            Harm::Flip(bit) => {
+                new[bit / 8] ^= 1 << (bit % 8);
+                flip = Some(bit).filter(|_| !self.wounds.contains_key(&address));
+            }
+            Harm::CopyOf(index) => {
+                // A damaged source might be a copy of this block's own descriptor.
+                let intact = blocks.keys().filter(|at| !self.wounds.contains_key(at));
+                new = pick(intact, index).map_or(old, |&source| read(source));
+            }
+        }
+
+        let earlier = self.wounds.get(&address).map_or([0; HEADER], |wound| wound.changed);
+        let changed = std::array::from_fn(|at| earlier[at] ^ old[at] ^ new[at]);
+        if changed != [0; HEADER] {
+            // SAFETY: as above, and the pool accepts any bytes there.
+            unsafe { descriptor(address).write(new) };
+            self.wounds.insert(address, Wound { end, changed, flip });
+        }
+    }
+
+    /// A flip that the pool has not met heals. One that it has reported stays damage for good.
+    fn undo(&mut self, index: usize) {
+        let flipped = self.wounds.iter_mut().filter(|(_, wound)| wound.flip.is_some());
+        let Some((&address, wound)) = pick(flipped, index) else { return };
+        let bit = wound.flip.take().unwrap();
+        // SAFETY: the pool is not running, and keeps the memory of a damaged block.
+        unsafe { (*descriptor(address))[bit / 8] ^= 1 << (bit % 8) };
+        wound.changed = [0; HEADER];
+        if !self.reported.contains(&address) {
+            self.wounds.remove(&address);
+        }
+    }
+
+    fn assert_is_real(&self, found: Corruption) {
+        assert!(self.wounds.contains_key(&found.address), "a false alarm: {found}");
+        assert!(matches!(found.fault, Fault::FrontGuard | Fault::BackGuard), "{found}");
+    }
+
+    fn take_reports(&mut self) {
+        while let Ok(found) = self.reports.try_recv() {
+            self.assert_is_real(found);
+            assert!(self.reported.insert(found.address), "reported twice: {found}");
+        }
+    }
+
+    fn compare(&mut self) {
+        self.take_reports();
+        match self.pool.check() {
+            Ok(()) => assert_eq!(self.wounds.len(), 0, "the walk has missed damage"),
+            Err(found) => self.assert_is_real(found),
+        }
+        let blocks = self.pool.blocks();
+        for &address in self.wounds.keys() {
+            let block =
+                blocks.iter().find(|it| (address - HEADER).wrapping_sub(it.start) < it.size);
+            assert_eq!(block.map(|block| block.kind), Some(BlockKind::Invalid));
+        }
+
+        let stats = self.pool.stats();
+        let lens = || self.live.values().map(|live| live.len).chain(self.stranded.iter().copied());
+        assert_eq!((stats.live_blocks, stats.requested_bytes), (lens().count(), lens().sum()));
+        assert_eq!(stats.corrupt_blocks, self.reported.len());
+        assert_eq!(stats.reserved_bytes, self.pool.backend().ledger.books().reserved);
+        assert!(stats.live_bytes + stats.lost_bytes <= stats.reserved_bytes);
+    }
+}
+
+fn descriptor(address: usize) -> *mut Bytes {
+    ptr::with_exposed_provenance_mut(address - HEADER)
+}
+
+/// Damage elsewhere must never fail a request.
+fn assert_is_about_size(error: Error) {
+    assert!(matches!(error, Error::OutOfMemory(_) | Error::TooLarge { .. }), "{error}");
+}

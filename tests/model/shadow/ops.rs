@@ -1,0 +1,93 @@
+//! The operations on a pool and its backend.
+
+use super::input::Fields;
+use device_buddy::backend::BackendError;
+
+/// Indices are taken modulo the number of things that there are to choose from.
+#[derive(Clone, Debug)]
+pub enum Op {
+    Alloc {
+        size: usize,
+        align: usize,
+    },
+    /// Asks for about all of one free block, where an off-by-one would show.
+    Fill {
+        gap: usize,
+        excess: isize,
+    },
+    /// Asks for about all that the limit leaves, once idle memory is returned.
+    FillLimit {
+        less: usize,
+    },
+    /// By dropping, or by a call that reports.
+    Free {
+        index: usize,
+        reports: bool,
+    },
+    IntoRaw(usize),
+    FreeRaw(Address),
+    Reserve(usize),
+    Trim,
+    ResetPeaks,
+    Stall,
+    Resume,
+    /// Fails `count` backend calls in a row, after letting `skip` pass.
+    Fail {
+        skip: u64,
+        count: u64,
+        error: BackendError,
+    },
+    /// Frees a buffer, or makes it raw, while the backend cannot order the work on it.
+    FailJoin {
+        index: usize,
+        into_raw: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Address {
+    /// Some bytes from the payload of a block, free or not.
+    Near {
+        block: usize,
+        offset: isize,
+    },
+    /// One that was freed earlier.
+    Freed(usize),
+    Exactly(usize),
+}
+
+impl Op {
+    pub fn decode(mut word: Fields, page: usize) -> Self {
+        match word.below(64) {
+            0..=19 => Self::Alloc { size: word.size(page), align: word.alignment(page) },
+            20..=22 => Self::Fill { gap: word.index(), excess: word.below(3) as isize - 1 },
+            23..=24 => Self::FillLimit { less: word.below(8) * page / 4 },
+            25..=43 => Self::Free { index: word.index(), reports: word.below(2) == 1 },
+            44..=46 => Self::IntoRaw(word.index()),
+            47..=49 => Self::FreeRaw(match word.below(8) {
+                0..=3 => Address::Near {
+                    block: word.index(),
+                    offset: [0, 0, 1, -1, 64, -64, -65, 256][word.below(8)],
+                },
+                4..=6 => Address::Freed(word.index()),
+                _ => Address::Exactly([0, 1, 4096, usize::MAX][word.below(4)]),
+            }),
+            50..=51 => Self::Reserve(word.size(page)),
+            52..=54 => Self::Trim,
+            55 => Self::ResetPeaks,
+            56..=57 => Self::Stall,
+            58 => Self::Resume,
+            63 if word.below(8) == 0 => {
+                Self::FailJoin { index: word.index(), into_raw: word.below(2) == 1 }
+            }
+            _ => Self::Fail {
+                skip: word.below(6) as u64,
+                count: [1, 1, 2, 8][word.below(4)],
+                error: match word.below(2) {
+                    0 => BackendError::OutOfMemory,
+                    _ => BackendError::Call { call: "injected", code: 999 },
+                },
+            },
+        }
+    }
+}

@@ -1,0 +1,288 @@
+//! A [`Pool`] against a sorted list of its taken blocks, and the backend's own books.
+
+mod expect;
+
+use super::{
+    input::{MAX_REQUEST, is_usable_alignment, pick, split},
+    layout::Tile,
+    ops::{Address, Op},
+    settings::{self, Subject, page_of},
+    watched::{JOIN_FAILED, Ledger, Watched},
+};
+use device_buddy::{BlockKind, BlockState, Buffer, Error, Growth, Pool, backend::Properties};
+use std::collections::BTreeMap;
+
+/// A block that is not free.
+struct Taken<B: Subject> {
+    tile: Tile,
+    /// The `born` of its region.
+    region: u64,
+    mark: u8,
+    owner: Owner<B>,
+}
+
+enum Owner<B: Subject> {
+    Buffer(Buffer<u8, Watched<B>>),
+    Raw,
+    /// It was freed, and is fenced or quarantined.
+    Nobody,
+}
+
+struct Model<B: Subject> {
+    pool: Pool<Watched<B>>,
+    backend: B,
+    ledger: Ledger,
+    properties: Properties,
+    page: usize,
+    huge_threshold: usize,
+    /// By payload address.
+    taken: BTreeMap<usize, Taken<B>>,
+    freed: Vec<usize>,
+    is_stalled: bool,
+    /// The most live, requested and reserved bytes seen between operations.
+    peaks: [usize; 3],
+}
+
+pub fn run<B: Subject>(growth: Growth, bytes: &[u8]) {
+    let (fields, words) = split(bytes);
+    let backend = B::default();
+    let watched = Watched::new(backend.clone());
+    let (ledger, page) = (watched.ledger.clone(), page_of(&backend));
+    let (builder, huge_threshold) = settings::decode(fields, growth, watched);
+    let pool = builder.build().unwrap();
+    let mut model = Model {
+        properties: pool.backend().properties,
+        pool,
+        backend,
+        ledger,
+        page,
+        huge_threshold,
+        taken: BTreeMap::new(),
+        freed: Vec::new(),
+        is_stalled: false,
+        peaks: [0; 3],
+    };
+    for word in words {
+        model.apply(Op::decode(word, page));
+        model.settle_fenced();
+        model.compare();
+        model.ledger.books().fired.clear();
+    }
+    model.finish();
+}
+
+impl<B: Subject> Model<B> {
+    fn apply(&mut self, op: Op) {
+        match op {
+            Op::Alloc { size, align } => self.alloc(size, align),
+            Op::Fill { gap, excess } => {
+                if let Some(gap) = pick(self.tiles().filter(Tile::is_free), gap) {
+                    self.alloc((gap.size - B::HEADER).saturating_add_signed(excess), 1);
+                }
+            }
+            Op::FillLimit { less } => {
+                if let Some(limit) = self.pool.limit() {
+                    let room = limit - limit % self.properties.granularity - self.pinned_bytes();
+                    self.alloc(room.saturating_sub(B::HEADER + less), 1);
+                }
+            }
+            Op::Free { index, reports } => {
+                if let Some(address) = pick(self.owned(), index) {
+                    self.free(address, reports);
+                }
+            }
+            Op::IntoRaw(index) => {
+                if let Some(address) = pick(self.buffers(), index) {
+                    self.make_raw(address, BlockState::Raw);
+                }
+            }
+            Op::FreeRaw(address) => self.free_any_address(address),
+            Op::Reserve(size) => self.reserve(size),
+            Op::Trim => self.trim(),
+            Op::ResetPeaks => {
+                self.pool.reset_peaks();
+                self.peaks = [0; 3];
+                let mut books = self.ledger.books();
+                books.peak = books.reserved;
+            }
+            Op::Stall => self.is_stalled = self.backend.sim().map(|sim| sim.stall()).is_some(),
+            Op::Resume => {
+                self.backend.sim().inspect(|sim| sim.resume());
+                self.is_stalled = false;
+            }
+            Op::Fail { skip, count, error } => {
+                let mut books = self.ledger.books();
+                let first = books.calls + 1 + skip;
+                books.faults.push((first..first + count, error));
+            }
+            Op::FailJoin { index, into_raw } => self.fail_join(index, into_raw),
+        }
+    }
+
+    /// The addresses of the buffers and the raw blocks.
+    fn owned(&self) -> Vec<usize> {
+        let owned = self.taken.iter().filter(|(_, block)| !matches!(block.owner, Owner::Nobody));
+        owned.map(|(&address, _)| address).collect()
+    }
+
+    fn buffers(&self) -> impl Iterator<Item = usize> {
+        self.owned().into_iter().filter(|at| matches!(self.taken[at].owner, Owner::Buffer(_)))
+    }
+
+    fn alloc(&mut self, size: usize, align: usize) {
+        let before = self.before(size, align.max(1));
+        let outcome = self.pool.alloc_aligned::<u8>(size, align);
+        self.settle_fenced();
+        if !is_usable_alignment(align) {
+            return assert_eq!(outcome.err(), Some(Error::BadAlignment(align)));
+        }
+        self.judge(&before, size, align, outcome.as_ref().err());
+        let Ok(buffer) = outcome else { return };
+        let address = buffer.address();
+        assert_eq!(buffer.len(), size);
+        assert_eq!(address % align.max(self.properties.alignment), 0, "{buffer:?} is misaligned");
+        if size == 0 {
+            return;
+        }
+
+        let books = self.ledger.books();
+        let (base, region) = books.regions.range(..=address).next_back().unwrap();
+        let (start, born, mark) =
+            (address - B::HEADER, region.born, books.calls as u8 ^ size as u8);
+        let (kind, end) = if size >= self.huge_threshold && born > before.calls {
+            (BlockKind::Huge, base + region.size)
+        } else {
+            (BlockKind::Arena, (address + size).next_multiple_of(self.properties.alignment))
+        };
+        assert!(*base <= start && address + size <= base + region.mapped());
+        drop(books);
+        let tile =
+            Tile { start, size: end - start, requested: size, kind, state: BlockState::Live };
+        let overlapped = self.taken.values().map(|block| block.tile);
+        assert_eq!(overlapped.into_iter().find(|it| it.start < end && start < it.end()), None);
+        let owner = Owner::Buffer(B::fill(buffer, mark));
+        self.taken.insert(address, Taken { tile, region: born, mark, owner });
+    }
+
+    fn reserve(&mut self, size: usize) {
+        let before = self.before(size, 1);
+        let outcome = self.pool.reserve(size);
+        self.settle_fenced();
+        self.judge(&before, size, 1, outcome.as_ref().err());
+        if outcome.is_ok() && size > 0 {
+            assert!(size <= MAX_REQUEST && self.tiles().any(|tile| tile.holds(B::HEADER, size, 1)));
+        }
+    }
+
+    fn trim(&mut self) {
+        let before = self.ledger.books().reserved;
+        let outcome = self.pool.trim();
+        self.settle_fenced();
+        let pinned = self.pinned_bytes();
+        let books = self.ledger.books();
+        match outcome {
+            Ok(returned) => {
+                assert_eq!((returned, books.reserved), (before - pinned, pinned));
+                assert!(books.regions.values().all(|region| region.mapped() > 0));
+            }
+            Err(Error::Backend(error)) => assert!(books.fired.contains(&error)),
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    /// Takes a block from its owner, and checks its contents.
+    fn disown(&mut self, address: usize) -> Owner<B> {
+        let block = self.taken.get_mut(&address).unwrap();
+        // SAFETY: it has an owner until the next line, and was filled when it was allocated.
+        unsafe { B::assert_filled(address, block.tile.requested, block.mark) };
+        std::mem::replace(&mut block.owner, Owner::Nobody)
+    }
+
+    fn free(&mut self, address: usize, reports: bool) {
+        let waits = |model: &Self| model.backend.sim().map(|sim| sim.stats().host_waits);
+        let waits_before = waits(self);
+        match self.disown(address) {
+            Owner::Buffer(buffer) if reports => assert_eq!(buffer.free(), Ok(())),
+            Owner::Buffer(buffer) => drop(buffer),
+            // SAFETY: the model owned this raw block, and has just given it up.
+            _ => assert_eq!(unsafe { self.pool.free_raw(address) }, Ok(())),
+        }
+        assert_eq!(waits(self), waits_before, "a free has blocked");
+        self.freed.push(address);
+
+        let block = self.taken.get_mut(&address).unwrap();
+        match (block.tile.kind, block.tile.state) {
+            (_, BlockState::Quarantined) => {}
+            (BlockKind::Huge, _) => {
+                block.tile.state = BlockState::Fenced;
+                let books = self.ledger.books();
+                let is_held = books.regions.values().any(|region| region.born == block.region);
+                assert_eq!(is_held, self.is_stalled || !books.fired.is_empty());
+            }
+            _ => _ = self.taken.remove(&address),
+        }
+    }
+
+    fn make_raw(&mut self, address: usize, state: BlockState) {
+        let Owner::Buffer(buffer) = self.disown(address) else { unreachable!() };
+        assert_eq!(buffer.into_raw(), address);
+        let block = self.taken.get_mut(&address).unwrap();
+        (block.owner, block.tile.state) = (Owner::Raw, state);
+    }
+
+    /// Only on `Sim`, since the pool then leaks all its memory by design.
+    fn fail_join(&mut self, index: usize, into_raw: bool) {
+        let Some(address) = self.backend.sim().and(pick(self.buffers(), index)) else { return };
+        self.ledger.books().fails_next_join = true;
+        if into_raw {
+            return self.make_raw(address, BlockState::Quarantined);
+        }
+        let Owner::Buffer(buffer) = self.disown(address) else { unreachable!() };
+        match index % 2 {
+            0 => drop(buffer),
+            _ => assert_eq!(buffer.free(), Err(Error::Backend(JOIN_FAILED))),
+        }
+        self.taken.get_mut(&address).unwrap().tile.state = BlockState::Quarantined;
+    }
+
+    fn free_any_address(&mut self, address: Address) {
+        let address = match address {
+            Address::Near { block, offset } => pick(self.tiles(), block)
+                .map(|tile| (tile.start + B::HEADER).wrapping_add_signed(offset)),
+            Address::Freed(index) => pick(self.freed.iter().rev().copied(), index),
+            Address::Exactly(address) => Some(address),
+        };
+        let Some(address) = address else { return };
+        if let Some(Taken { owner: Owner::Raw, .. }) = self.taken.get(&address) {
+            return self.free(address, true);
+        }
+        // SAFETY: no raw block has this address.
+        match unsafe { self.pool.free_raw(address) } {
+            Ok(()) => assert_eq!(address, 0),
+            Err(Error::BadFree { address: named, reason, .. }) => {
+                assert!(named == address && address != 0);
+                self.judge_bad_free(address, reason);
+            }
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    /// The buffers outlive the pool's last clone, and the last of them returns all memory.
+    fn finish(mut self) {
+        self.ledger.books().faults.clear();
+        for address in self.owned() {
+            if matches!(self.taken[&address].owner, Owner::Raw) {
+                self.free(address, true);
+            }
+        }
+        let buffers: Vec<_> = self.owned().into_iter().map(|at| self.disown(at)).collect();
+        let must_leak = self.taken.values().any(|it| it.tile.state == BlockState::Quarantined);
+        drop(self.pool);
+        assert_eq!(self.ledger.books().drops, usize::from(buffers.is_empty()));
+        drop(buffers);
+
+        let books = self.ledger.books();
+        assert_eq!(books.drops, 1);
+        assert_eq!(books.regions.is_empty(), !must_leak, "{:?}", books.regions);
+    }
+}

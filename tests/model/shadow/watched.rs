@@ -1,0 +1,264 @@
+//! A backend around another, which keeps its own books, enforces the trait's contract, and fails
+//! on request.
+
+use device_buddy::backend::{Backend, BackendError, Properties, Region, Span};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+/// A chunk or a range that the pool holds.
+#[derive(Debug)]
+pub struct Held {
+    pub size: usize,
+    pub is_range: bool,
+    /// The call that made it, which tells it from an earlier one at the same address.
+    pub born: u64,
+    /// As offsets, from left to right. They leave no gaps until the pool is dropped.
+    pub mappings: Vec<Range<usize>>,
+}
+
+impl Held {
+    pub fn mapped(&self) -> usize {
+        self.mappings.last().map_or(0, |last| last.end)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Books {
+    /// By address.
+    pub regions: BTreeMap<usize, Held>,
+    pub reserved: usize,
+    pub peak: usize,
+    /// Calls that can be made to fail: those for memory and those for fences.
+    pub calls: u64,
+    /// Those that take or return memory or addresses, and those that take them.
+    pub memory_calls: u64,
+    pub takes: u64,
+    /// The spans that were given back.
+    pub returned: Vec<Range<usize>>,
+    /// The calls to fail, by their numbers, and the errors that have been given for that reason.
+    pub faults: Vec<(Range<u64>, BackendError)>,
+    pub fired: Vec<BackendError>,
+    pub fails_next_join: bool,
+    /// How many times the backend was dropped.
+    pub drops: usize,
+}
+
+/// The books of a [`Watched`], which outlive it.
+#[derive(Clone, Default)]
+pub struct Ledger(Arc<Mutex<Books>>);
+
+impl Ledger {
+    pub fn books(&self) -> MutexGuard<'_, Books> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub struct Watched<B> {
+    pub inner: B,
+    /// What the pool is told.
+    pub properties: Properties,
+    /// What there really is, which may be less.
+    pub capacity: usize,
+    pub ledger: Ledger,
+    /// Runs before and after each call for memory or fences, with no lock held.
+    pub pause: Box<dyn Fn() + Send + Sync>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Call {
+    /// With the bytes that it adds.
+    Take(usize),
+    Return,
+    Fence,
+}
+
+impl<B: Backend> Watched<B> {
+    pub fn new(inner: B) -> Self {
+        let (properties, ledger) = (inner.properties(), Ledger::default());
+        Self { inner, properties, capacity: usize::MAX, ledger, pause: Box::new(|| {}) }
+    }
+
+    fn call<T>(
+        &self,
+        call: Call,
+        perform: impl FnOnce(&mut Books) -> Result<T, BackendError>,
+    ) -> Result<T, BackendError> {
+        (self.pause)();
+        let outcome = {
+            let books = &mut *self.ledger.books();
+            books.admit(call, self.capacity).and_then(|()| perform(books))
+        };
+        (self.pause)();
+        outcome
+    }
+
+    fn assert_whole_pages(&self, bytes: usize) {
+        assert_eq!(bytes % self.properties.ranges.unwrap().page, 0);
+    }
+}
+
+impl Books {
+    fn admit(&mut self, call: Call, capacity: usize) -> Result<(), BackendError> {
+        self.calls += 1;
+        self.memory_calls += u64::from(call != Call::Fence);
+        self.takes += u64::from(matches!(call, Call::Take(_)));
+        if let Some((_, error)) = self.faults.iter().find(|(calls, _)| calls.contains(&self.calls))
+        {
+            self.fired.push(error.clone());
+            return Err(error.clone());
+        }
+        match call {
+            Call::Take(bytes) if bytes > capacity - self.reserved => Err(BackendError::OutOfMemory),
+            _ => Ok(()),
+        }
+    }
+
+    fn open(&mut self, region: &Region<()>, is_range: bool) {
+        let held = Held { size: region.size, is_range, born: self.calls, mappings: Vec::new() };
+        self.regions.insert(region.address, held);
+    }
+
+    fn close(&mut self, region: &Region<()>, is_range: bool) {
+        let held = self.regions.remove(&region.address).expect("the region is held");
+        assert_eq!((held.size, held.is_range, held.mapped()), (region.size, is_range, 0));
+    }
+
+    fn add(&mut self, region: &Region<()>, offset: usize, size: usize) {
+        let held = self.regions.get_mut(&region.address).expect("the region is held");
+        assert!(size > 0 && offset == held.mapped() && offset + size <= held.size);
+        held.mappings.push(offset..offset + size);
+        self.reserved += size;
+        self.peak = self.peak.max(self.reserved);
+    }
+
+    fn remove(&mut self, region: &Region<()>, offset: usize, size: usize, whole_mapping: bool) {
+        let held = self.regions.get_mut(&region.address).expect("the region is held");
+        let (end, before) = (offset + size, held.mappings.iter().map(Range::len).sum::<usize>());
+        assert!(size > 0 && (!whole_mapping || held.mappings.contains(&(offset..end))));
+        let rests = |it: Range<usize>| [it.start..it.end.min(offset), it.start.max(end)..it.end];
+        let kept = held.mappings.drain(..).flat_map(rests).filter(|rest| !rest.is_empty());
+        held.mappings = kept.collect();
+        assert_eq!(held.mappings.iter().map(Range::len).sum::<usize>() + size, before);
+        self.reserved -= size;
+        self.returned.push(region.address + offset..region.address + offset + size);
+    }
+}
+
+impl<B> Drop for Watched<B> {
+    fn drop(&mut self) {
+        self.ledger.books().drops += 1;
+    }
+}
+
+// SAFETY: every call is either passed on unchanged, or fails with no effect.
+unsafe impl<B: Backend<Handle = (), Usage = ()>> Backend for Watched<B> {
+    type Memory = B::Memory;
+    type Handle = ();
+    type Fence = B::Fence;
+    type Usage = ();
+
+    fn properties(&self) -> Properties {
+        self.properties
+    }
+
+    fn allocate(&self, size: usize) -> Result<Region<()>, BackendError> {
+        assert!(size.is_multiple_of(self.properties.granularity));
+        assert!(size <= self.properties.max_chunk);
+        self.call(Call::Take(size), |books| {
+            self.inner.allocate(size).inspect(|region| {
+                books.open(region, false);
+                books.add(region, 0, size);
+            })
+        })
+    }
+
+    unsafe fn release(&self, region: &Region<()>) -> Result<(), BackendError> {
+        self.call(Call::Return, |books| {
+            books.remove(region, 0, region.size, true);
+            books.close(region, false);
+            // SAFETY: the caller's promise.
+            unsafe { self.inner.release(region) }
+        })
+    }
+
+    fn reserve_range(&self, size: usize) -> Result<Region<()>, BackendError> {
+        self.assert_whole_pages(size);
+        self.call(Call::Take(0), |books| {
+            self.inner.reserve_range(size).inspect(|range| books.open(range, true))
+        })
+    }
+
+    unsafe fn map(&self, range: &Region<()>, at: usize, size: usize) -> Result<(), BackendError> {
+        self.assert_whole_pages(at | size);
+        assert!(self.properties.ranges.unwrap().piece.is_none_or(|piece| size <= piece));
+        self.call(Call::Take(size), |books| {
+            // SAFETY: the caller's promise.
+            unsafe { self.inner.map(range, at, size) }.map(|()| books.add(range, at, size))
+        })
+    }
+
+    unsafe fn unmap(&self, range: &Region<()>, at: usize, size: usize) -> Result<(), BackendError> {
+        self.assert_whole_pages(at | size);
+        self.call(Call::Return, |books| {
+            books.remove(range, at, size, self.properties.ranges.unwrap().piece.is_some());
+            // SAFETY: the caller's promise.
+            unsafe { self.inner.unmap(range, at, size) }
+        })
+    }
+
+    unsafe fn release_range(&self, range: &Region<()>) -> Result<(), BackendError> {
+        self.call(Call::Return, |books| {
+            books.close(range, true);
+            // SAFETY: the caller's promise.
+            unsafe { self.inner.release_range(range) }
+        })
+    }
+
+    unsafe fn zero(&self, target: Span<'_, Self>) -> Result<(), BackendError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.zero(unwrapped(target)) }
+    }
+
+    unsafe fn write(&self, target: Span<'_, Self>, source: &[u8]) -> Result<(), BackendError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.write(unwrapped(target), source) }
+    }
+
+    unsafe fn read(&self, source: Span<'_, Self>, target: &mut [u8]) -> Result<(), BackendError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.read(unwrapped(source), target) }
+    }
+
+    unsafe fn copy(&self, to: Span<'_, Self>, from: Span<'_, Self>) -> Result<(), BackendError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.copy(unwrapped(to), unwrapped(from)) }
+    }
+
+    fn fence(&self) -> Result<Option<B::Fence>, BackendError> {
+        self.call(Call::Fence, |_| self.inner.fence())
+    }
+
+    fn has_passed(&self, fence: &B::Fence) -> Result<bool, BackendError> {
+        self.call(Call::Fence, |_| self.inner.has_passed(fence))
+    }
+
+    fn wait(&self, fence: &B::Fence) -> Result<(), BackendError> {
+        self.call(Call::Fence, |_| self.inner.wait(fence))
+    }
+
+    fn join(&self, usage: &()) -> Result<(), BackendError> {
+        if std::mem::take(&mut self.ledger.books().fails_next_join) {
+            return Err(JOIN_FAILED);
+        }
+        self.inner.join(usage)
+    }
+}
+
+pub const JOIN_FAILED: BackendError = BackendError::Call { call: "join", code: 1 };
+
+fn unwrapped<B: Backend<Handle = (), Usage = ()>>(span: Span<'_, Watched<B>>) -> Span<'_, B> {
+    span.for_inner(|watched| &watched.inner)
+}
