@@ -1,0 +1,14 @@
+//! Stray writes into a host pool's descriptors. The first byte picks the growth mode.
+
+#![no_main]
+
+#[allow(dead_code, unused_imports, reason = "each target uses a part")]
+#[path = "../../tests/model/shadow/mod.rs"]
+mod shadow;
+
+use device_buddy::Growth;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let Some((mode, script)) = bytes.split_first() else { return };
+    shadow::corruption::run(if mode % 2 == 0 { Growth::Range } else { Growth::Chunks }, script);
+});
