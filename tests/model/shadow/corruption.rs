@@ -76,6 +76,7 @@ struct Live {
 struct Wound {
     /// Where its block ends.
     end: usize,
+    is_free: bool,
     /// The bits that the stray writes have changed.
     changed: Bytes,
     /// The bit, if one flip is all that happened.
@@ -170,6 +171,8 @@ impl Model {
         if is_wounded {
             assert!(self.reported.contains(&address), "a damaged block was freed in silence");
             self.stranded.push(len);
+        } else {
+            self.assert_any_overrun_is_reported((address + len).next_multiple_of(HEADER));
         }
         match outcome {
             None => {}
@@ -179,6 +182,14 @@ impl Model {
                 assert_eq!(found.address == address, is_wounded);
             }
             Some(Err(error)) => panic!("{error}"),
+        }
+    }
+
+    /// Freeing a block finds a write just past its `end`, unless another chunk starts there.
+    fn assert_any_overrun_is_reported(&self, end: usize) {
+        let is_overrun = self.wounds.get(&(end + HEADER)).is_some_and(|it| it.changed[0] != 0);
+        if is_overrun && !self.pool.backend().ledger.books().regions.contains_key(&end) {
+            assert!(self.reported.contains(&(end + HEADER)), "an overrun was freed in silence");
         }
     }
 
@@ -218,7 +229,9 @@ impl Model {
         if changed != [0; HEADER] {
             // SAFETY: as above, and the pool accepts any bytes there.
             unsafe { descriptor(address).write(new) };
-            self.wounds.insert(address, Wound { end, changed, flip });
+            let known = self.wounds.get(&address).map(|wound| wound.is_free);
+            let is_free = known.unwrap_or(!self.live.contains_key(&address));
+            self.wounds.insert(address, Wound { end, is_free, changed, flip });
         }
     }
 
@@ -265,7 +278,8 @@ impl Model {
         assert_eq!((stats.live_blocks, stats.requested_bytes), (lens().count(), lens().sum()));
         assert_eq!(stats.corrupt_blocks, self.reported.len());
         assert_eq!(stats.reserved_bytes, self.pool.backend().ledger.books().reserved);
-        assert!(stats.live_bytes + stats.lost_bytes <= stats.reserved_bytes);
+        let lost = self.wounds.iter().filter(|(at, it)| it.is_free && self.reported.contains(at));
+        assert_eq!(stats.lost_bytes, lost.map(|(at, it)| it.end - (at - HEADER)).sum::<usize>());
     }
 }
 

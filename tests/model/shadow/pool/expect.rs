@@ -14,6 +14,7 @@ use std::ops::Range;
 pub struct Before {
     pub calls: u64,
     takes: u64,
+    reserved: usize,
     fitted: bool,
 }
 
@@ -73,7 +74,7 @@ impl<B: Subject> Model<B> {
     pub(super) fn before(&self, size: usize, align: usize) -> Before {
         let fitted = self.tiles().any(|tile| tile.holds(B::HEADER, size, align));
         let books = self.ledger.books();
-        Before { calls: books.calls, takes: books.takes, fitted }
+        Before { calls: books.calls, takes: books.takes, reserved: books.reserved, fitted }
     }
 
     /// Checks the answer to a request, before the model takes it in.
@@ -87,11 +88,23 @@ impl<B: Subject> Model<B> {
             assert_eq!(error, None, "a free block held {size} bytes");
             assert_eq!(self.ledger.books().takes, before.takes, "a free block held {size} bytes");
         }
+        if error.is_some() {
+            self.assert_nothing_was_kept(before);
+        }
         match error {
             None => {}
             Some(Error::OutOfMemory(report)) => self.judge_refusal(report, size, align),
             Some(Error::Backend(error)) => assert!(self.ledger.books().fired.contains(error)),
             Some(error) => panic!("{error}"),
+        }
+    }
+
+    /// A refused request returns what it took, unless the backend fails that too.
+    fn assert_nothing_was_kept(&self, before: &Before) {
+        let books = self.ledger.books();
+        if books.fired.is_empty() {
+            assert!(books.reserved <= before.reserved);
+            assert!(books.regions.values().all(|region| region.born <= before.calls));
         }
     }
 

@@ -146,6 +146,10 @@ impl<B: Subject> Model<B> {
         }
 
         let books = self.ledger.books();
+        if !self.is_stalled && books.fired.is_empty() {
+            let is_fenced = |block: &Taken<B>| block.tile.state == BlockState::Fenced;
+            assert!(!self.taken.values().any(is_fenced), "a fence has passed unseen");
+        }
         let (base, region) = books.regions.range(..=address).next_back().unwrap();
         let (start, born, mark) =
             (address - B::HEADER, region.born, books.calls as u8 ^ size as u8);
