@@ -158,11 +158,13 @@ fn buddies_do_not_merge_with_a_damaged_block() {
 #[test]
 fn a_live_block_that_is_made_to_look_free_is_not_merged() {
     let mut scene = Scene::new();
-    scene.overwrite(2, 1);
+    let buddy = scene.arena.alloc(UNIT).unwrap();
+    assert_eq!(buddy.offset(), UNIT);
+    scene.overwrite(2, 3);
+    assert_eq!(scene.arena.free(buddy), Ok(()));
     assert!(scene.arena.free(scene.blocks[2]).is_err());
-    assert_eq!(scene.arena.free(scene.blocks[0]), Ok(()));
-    assert_eq!(scene.arena.free(scene.blocks[4]), Ok(()));
-    assert_eq!(scene.drain(), [0, UNIT, 3 * UNIT, 4 * UNIT]);
+    assert_eq!(scene.arena.largest_free_block(), UNIT);
+    assert_eq!(scene.drain(), [UNIT, 3 * UNIT]);
 }
 
 #[test]
