@@ -42,7 +42,7 @@ impl Fields<'_> {
             15..=16 => near(page / 4 * (1 + high)),
             // These share a few bins, so that a bin's oldest block is often too small.
             17..=20 => 4 * page + page / 64 * (high % 16),
-            21..=30 => 1 + (((page / 64) << (class - 21)) * (high << 8 | low) >> 14),
+            21..=30 => 1 + (page << (class - 21)) / 1024 * (256 * high + low) / 1024,
             _ => [0, 0, 0, MAX_REQUEST - 64, MAX_REQUEST, MAX_REQUEST + 1, usize::MAX][low % 7],
         }
     }
