@@ -57,8 +57,11 @@ impl<T> Extent<T> {
 
     pub fn cast<U>(self) -> Result<Extent<U>, Error> {
         let (address, size) = (self.address, self.size());
-        if size.is_multiple_of(size_of::<U>()) && address.is_multiple_of(align_of::<U>()) {
-            Ok(Extent::new(address, size.checked_div(size_of::<U>()).unwrap_or(0)))
+        if size == 0 {
+            // Where no bytes lie is arbitrary and differs by backend, so it must not decide.
+            Ok(Extent::new(address.next_multiple_of(align_of::<U>()), 0))
+        } else if size.is_multiple_of(size_of::<U>()) && address.is_multiple_of(align_of::<U>()) {
+            Ok(Extent::new(address, size / size_of::<U>()))
         } else {
             Err(Error::BadCast { address, size, to: std::any::type_name::<U>() })
         }
