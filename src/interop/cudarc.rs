@@ -12,12 +12,14 @@
 //! launches on the home stream only**; that is part of what an `unsafe` launch promises. For any
 //! other stream, pass an [`OnStream`].
 //!
-//! # Two gaps in cudarc
+//! # Gaps in cudarc
 //!
 //! - `memcpy_dtoh` copies as many elements as its *destination* has, so a longer one reads past the
 //!   buffer, into its neighbours. `read_into` and `clone_dtoh` copy exact lengths.
 //! - `memcpy_dtod` between two contexts does not show its source the stream that reads it, so the
 //!   source must be left alone until that stream is done. `copy_from` orders such a copy itself.
+//! - If the driver call that notes the end of a use fails, cudarc tells only its own next caller.
+//!   After any error from cudarc, synchronize the stream before the buffer is used or freed.
 
 use crate::{
     Buffer, Pod, SharedBuffer, Uninit, View, ViewMut,

@@ -87,8 +87,7 @@ impl Context {
     /// Runs `work` with this context current, then puts back the one that was. The pool is called
     /// from within cudarc's methods, which have bound a context and rely on it.
     pub fn run<T>(self, work: impl FnOnce() -> Result<T, BackendError>) -> Result<T, BackendError> {
-        // SAFETY: the call writes a context or null.
-        let before = unsafe { output(|current| call!(cuCtxGetCurrent(current))) }?;
+        let Context(before) = current()?;
         if before == self.0 {
             return work();
         }
@@ -101,4 +100,30 @@ impl Context {
         }
         result
     }
+}
+
+/// On drop, puts back the context that was current when it was made. It goes around cudarc's
+/// constructors and drops, which bind their own context and leave it bound.
+#[derive(Debug)]
+pub struct KeepCurrent(Option<Context>);
+
+impl KeepCurrent {
+    pub fn new() -> Self {
+        Self(current().ok().filter(|context| !context.0.is_null()))
+    }
+}
+
+impl Drop for KeepCurrent {
+    fn drop(&mut self) {
+        if let Some(before) = self.0.filter(|&before| current() != Ok(before)) {
+            // SAFETY: the driver checks context handles.
+            _ = unsafe { call!(cuCtxSetCurrent(before.0)) };
+        }
+    }
+}
+
+/// Null if there is none.
+fn current() -> Result<Context, BackendError> {
+    // SAFETY: the call writes a context or null.
+    unsafe { output(|current| call!(cuCtxGetCurrent(current))) }.map(Context)
 }

@@ -10,7 +10,7 @@ pub(crate) use usage::Access;
 
 use super::{Backend, BackendError, DeviceMemory, Properties, Region, Span};
 use cudarc::driver::{CudaStream, SyncOnDrop, sys};
-use driver::{call, output};
+use driver::{KeepCurrent, call, output};
 use std::sync::Arc;
 use stream::{Event, Stream};
 use usage::Usage;
@@ -35,8 +35,15 @@ pub struct Cuda {
     home: Stream,
     device: sys::CUdevice,
     properties: Properties,
-    /// After `stream`, so that it is dropped last.
+    /// These two come after `stream`, so that they are dropped after it.
     _borrowed: Option<open::Borrowed>,
+    _callers_context: Option<KeepCurrent>,
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        self._callers_context = Some(KeepCurrent::new());
+    }
 }
 
 impl Cuda {

@@ -2,7 +2,7 @@
 
 use super::{
     Cuda,
-    driver::{call, failure, output, probe},
+    driver::{KeepCurrent, call, failure, output, probe},
     stream::Stream,
     vmm,
 };
@@ -26,16 +26,8 @@ impl Cuda {
     ///
     /// Unlike cudarc's `CudaContext::new`, this does not panic when there is no driver.
     pub fn open(ordinal: usize) -> Result<Self, BackendError> {
-        use sys::CUresult::{CUDA_ERROR_NO_DEVICE, CUDA_ERROR_STUB_LIBRARY};
-        probe()?;
-        let count = CudaContext::device_count().map_err(|error| match error.0 {
-            CUDA_ERROR_NO_DEVICE => BackendError::NoDevice(ordinal),
-            CUDA_ERROR_STUB_LIBRARY => BackendError::NoDriver("the CUDA library is only a stub"),
-            _ => failure("cuInit", error),
-        })?;
-        if ordinal >= usize::try_from(count).unwrap_or(0) {
-            return Err(BackendError::NoDevice(ordinal));
-        }
+        check_ordinal(ordinal)?;
+        let _callers_context = KeepCurrent::new();
         Self::new(&CudaContext::new(ordinal).map_err(|error| failure("CudaContext::new", error))?)
     }
 
@@ -55,7 +47,8 @@ impl Cuda {
         }
         let device = stream.context().cu_device();
         let properties = home.context.run(|| properties(device))?;
-        Ok(Self { stream: Arc::clone(stream), home, device, properties, _borrowed: None })
+        let stream = Arc::clone(stream);
+        Ok(Self { stream, home, device, properties, _borrowed: None, _callers_context: None })
     }
 
     /// A context and a home stream that other code made and owns. A null stream is the default one.
@@ -69,10 +62,9 @@ impl Cuda {
         context: sys::CUcontext,
         stream: sys::CUstream,
     ) -> Result<Self, BackendError> {
-        probe()?;
-        let number = i32::try_from(ordinal).map_err(|_| BackendError::NoDevice(ordinal))?;
+        check_ordinal(ordinal)?;
         // SAFETY: the call writes one device.
-        let device = unsafe { output(|device| call!(cuDeviceGet(device, number))) }?;
+        let device = unsafe { output(|device| call!(cuDeviceGet(device, ordinal as i32))) }?;
         // Bound first: if cudarc had to do it and failed, it would destroy the context.
         let wrapped = super::driver::Context(context).run(|| {
             // SAFETY: the caller's promise; and `Borrowed` keeps cudarc from destroying it.
@@ -83,9 +75,25 @@ impl Cuda {
         // SAFETY: the caller's promise.
         let stream = unsafe { wrapped.wrap_borrowed_stream(stream) };
         drop(wrapped);
-        let backend = Self::on_stream(&stream)?;
-        Ok(Self { _borrowed: Some(borrowed), ..backend })
+        let mut backend = Self::on_stream(&stream)?;
+        backend._borrowed = Some(borrowed);
+        Ok(backend)
     }
+}
+
+/// Makes sure that there is a driver, and that it has this device.
+fn check_ordinal(ordinal: usize) -> Result<(), BackendError> {
+    use sys::CUresult::{CUDA_ERROR_NO_DEVICE, CUDA_ERROR_STUB_LIBRARY};
+    probe()?;
+    let count = CudaContext::device_count().map_err(|error| match error.0 {
+        CUDA_ERROR_NO_DEVICE => BackendError::NoDevice(ordinal),
+        CUDA_ERROR_STUB_LIBRARY => BackendError::NoDriver("the CUDA library is only a stub"),
+        _ => failure("cuInit", error),
+    })?;
+    if ordinal >= usize::try_from(count).unwrap_or(0) {
+        return Err(BackendError::NoDevice(ordinal));
+    }
+    Ok(())
 }
 
 fn properties(device: sys::CUdevice) -> Result<Properties, BackendError> {

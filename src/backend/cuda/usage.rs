@@ -3,7 +3,7 @@
 //! Such a stream first waits for the home stream, and so for the block's earlier owners. The buffer
 //! keeps an event for each such stream, which the home stream waits for before it reuses the block.
 
-use super::stream::Stream;
+use super::{driver::KeepCurrent, stream::Stream};
 use crate::backend::BackendError;
 use cudarc::driver::{CudaEvent, CudaStream, SyncOnDrop, sys};
 use std::sync::{
@@ -97,7 +97,11 @@ impl Usage {
             let visit = match slot.get() {
                 Some(visit) => visit,
                 None => {
-                    let last_use = stream.context().new_event(None).ok()?;
+                    // cudarc would hand a stored error to this call, in place of the user's next.
+                    let stored = stream.context().check_err();
+                    let last_use = stream.context().new_event(None);
+                    stream.context().record_err(stored);
+                    let last_use = last_use.ok()?;
                     let (has_written, next) = Default::default();
                     slot.get_or_init(|| {
                         Box::new(Visit { stream: raw, last_use, has_written, next })
@@ -108,6 +112,16 @@ impl Usage {
                 return Some(visit);
             }
             slot = &visit.next;
+        }
+    }
+}
+
+impl Drop for Usage {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(visits) = self.first.take() {
+            let _callers_context = KeepCurrent::new();
+            drop(visits);
         }
     }
 }
