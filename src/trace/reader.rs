@@ -50,9 +50,7 @@ impl<'a> LogReader<'a> {
                 parse(action, "Action", "allocate, free or allocate failure", parse_action)?;
             let pointer =
                 parse(pointer, "Pointer", "0x and hex digits, or a whole number", parse_pointer)?;
-            let size = parse(size, "Size", "a whole number of bytes, in plain digits", |it| {
-                it.parse().ok()
-            })?;
+            let size = parse(size, "Size", "a whole number of bytes, in plain digits", parse_size)?;
             return Ok(Some(Event { line: self.lines.number, action, pointer, size }));
         }
         Ok(None)
@@ -124,6 +122,12 @@ fn parse_pointer(text: &str) -> Option<u64> {
         None if text.eq_ignore_ascii_case("(nil)") => Some(0),
         None => text.parse().ok(),
     }
+}
+
+/// Tools that hold a column as floats write `1024.0`. With three zeros, the point may be a
+/// thousands separator, so that is refused.
+fn parse_size(text: &str) -> Option<usize> {
+    text.strip_suffix(".0").or_else(|| text.strip_suffix(".00")).unwrap_or(text).parse().ok()
 }
 
 /// One line as CSV fields. A quote never spans lines, so a stray one cannot swallow rows.
