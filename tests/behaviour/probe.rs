@@ -1,0 +1,186 @@
+//! A backend around any other, which keeps its own books and fails or pauses calls on request.
+
+use device_buddy::backend::{Backend, BackendError, Properties, Region, Span};
+use std::{
+    ops::RangeInclusive,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+type Outcome<T = ()> = Result<T, BackendError>;
+
+/// What the backend has seen, and how it is to behave.
+#[derive(Default)]
+pub struct Ledger {
+    /// Every call but `join`, and those of them that take or return memory or addresses.
+    pub calls: u64,
+    pub memory_calls: u64,
+    pub reserved: usize,
+    pub peak_reserved: usize,
+    /// The address and size of each region that is not yet released, oldest first.
+    pub regions: Vec<(usize, usize)>,
+    /// More than this is refused, as by a device that other programs have filled.
+    pub capacity: Option<usize>,
+    /// The calls that fail, by their numbers.
+    pub fault: Option<(RangeInclusive<u64>, BackendError)>,
+    pub fails_to_join: bool,
+    /// Runs before each call that takes or returns memory or addresses.
+    pub pause: Option<Arc<dyn Fn() + Send + Sync>>,
+    /// Replaces the inner backend's.
+    pub properties: Option<Properties>,
+}
+
+impl Ledger {
+    /// Makes the `k`-th call from now fail; 1 is the next one.
+    pub fn fail_call(&mut self, k: u64, error: BackendError) {
+        self.fault = Some((self.calls + k..=self.calls + k, error));
+    }
+
+    pub fn fail_all_calls(&mut self, error: BackendError) {
+        self.fault = Some((0..=u64::MAX, error));
+    }
+}
+
+/// A ledger that can outlive its pool.
+#[derive(Clone, Default)]
+pub struct SharedLedger(Arc<Mutex<Ledger>>);
+
+impl SharedLedger {
+    pub fn lock(&self) -> MutexGuard<'_, Ledger> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub struct Probe<B> {
+    pub inner: B,
+    pub ledger: SharedLedger,
+}
+
+impl<B: Backend> Probe<B> {
+    fn call(&self) -> Outcome<&B> {
+        let mut ledger = self.ledger.lock();
+        ledger.calls += 1;
+        match &ledger.fault {
+            Some((calls, error)) if calls.contains(&ledger.calls) => Err(error.clone()),
+            _ => Ok(&self.inner),
+        }
+    }
+
+    fn memory_call(&self, size: usize) -> Outcome<&B> {
+        assert_ne!(size, 0, "the backend was given size 0");
+        self.ledger.lock().memory_calls += 1;
+        let pause = self.ledger.lock().pause.clone();
+        pause.inspect(|pause| pause());
+        self.call()
+    }
+
+    fn take<T>(&self, size: usize, take: impl FnOnce(&B) -> Outcome<T>) -> Outcome<T> {
+        let inner = self.memory_call(size)?;
+        let mut ledger = self.ledger.lock();
+        if ledger.capacity.is_some_and(|capacity| ledger.reserved + size > capacity) {
+            return Err(BackendError::OutOfMemory);
+        }
+        let taken = take(inner)?;
+        ledger.reserved += size;
+        ledger.peak_reserved = ledger.peak_reserved.max(ledger.reserved);
+        Ok(taken)
+    }
+
+    fn give(&self, size: usize, give: impl FnOnce(&B) -> Outcome) -> Outcome {
+        give(self.memory_call(size)?).map(|()| self.ledger.lock().reserved -= size)
+    }
+
+    fn open(&self, region: &Region<B::Handle>) {
+        self.ledger.lock().regions.push((region.address, region.size));
+    }
+
+    fn close(&self, region: &Region<B::Handle>) {
+        let regions = &mut self.ledger.lock().regions;
+        let at = regions.iter().position(|&open| open == (region.address, region.size));
+        regions.remove(at.expect("a region goes back once, with the address and size it had"));
+    }
+}
+
+fn inner<B: Backend>(span: Span<'_, Probe<B>>) -> Span<'_, B> {
+    assert_ne!(span.size(), 0, "the backend was given an empty span");
+    span.for_inner(|probe| &probe.inner)
+}
+
+// SAFETY: each call either fails with no effect, or goes to the inner backend unchanged.
+unsafe impl<B: Backend> Backend for Probe<B> {
+    type Memory = B::Memory;
+    type Handle = B::Handle;
+    type Fence = B::Fence;
+    type Usage = B::Usage;
+
+    fn properties(&self) -> Properties {
+        self.ledger.lock().properties.unwrap_or_else(|| self.inner.properties())
+    }
+
+    fn allocate(&self, size: usize) -> Outcome<Region<B::Handle>> {
+        self.take(size, |inner| inner.allocate(size)).inspect(|region| self.open(region))
+    }
+
+    unsafe fn release(&self, region: &Region<B::Handle>) -> Outcome {
+        // SAFETY: the caller's promise.
+        let release = |inner: &B| unsafe { inner.release(region) };
+        self.give(region.size, release).map(|()| self.close(region))
+    }
+
+    fn reserve_range(&self, size: usize) -> Outcome<Region<B::Handle>> {
+        self.memory_call(size)?.reserve_range(size).inspect(|range| self.open(range))
+    }
+
+    unsafe fn map(&self, range: &Region<B::Handle>, offset: usize, size: usize) -> Outcome {
+        // SAFETY: the caller's promise.
+        self.take(size, |inner| unsafe { inner.map(range, offset, size) })
+    }
+
+    unsafe fn unmap(&self, range: &Region<B::Handle>, offset: usize, size: usize) -> Outcome {
+        // SAFETY: the caller's promise.
+        self.give(size, |inner| unsafe { inner.unmap(range, offset, size) })
+    }
+
+    unsafe fn release_range(&self, range: &Region<B::Handle>) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe { self.memory_call(range.size)?.release_range(range) }.map(|()| self.close(range))
+    }
+
+    unsafe fn zero(&self, target: Span<'_, Self>) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe { self.call()?.zero(inner(target)) }
+    }
+
+    unsafe fn write(&self, target: Span<'_, Self>, source: &[u8]) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe { self.call()?.write(inner(target), source) }
+    }
+
+    unsafe fn read(&self, source: Span<'_, Self>, target: &mut [u8]) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe { self.call()?.read(inner(source), target) }
+    }
+
+    unsafe fn copy(&self, target: Span<'_, Self>, source: Span<'_, Self>) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe { self.call()?.copy(inner(target), inner(source)) }
+    }
+
+    fn fence(&self) -> Outcome<Option<B::Fence>> {
+        self.call()?.fence()
+    }
+
+    fn has_passed(&self, fence: &B::Fence) -> Outcome<bool> {
+        self.call()?.has_passed(fence)
+    }
+
+    fn wait(&self, fence: &B::Fence) -> Outcome {
+        self.call()?.wait(fence)
+    }
+
+    fn join(&self, usage: &B::Usage) -> Outcome {
+        if self.ledger.lock().fails_to_join {
+            return Err(BackendError::Other("cannot join".into()));
+        }
+        self.inner.join(usage)
+    }
+}
