@@ -1,0 +1,175 @@
+//! A driver whose calls fail.
+
+use crate::rig::*;
+use cudarc::driver::{DriverError, sys::CUresult};
+use device_buddy::{
+    Error, Pool, Shortage,
+    backend::{BackendError, Cuda},
+    interop::cudarc::OnStream,
+};
+use stand_in_cuda::StandIn;
+
+const CUDA_ERROR_OUT_OF_MEMORY: u32 = 2;
+const CUDA_ERROR_DEINITIALIZED: u32 = 4;
+
+/// Runs `attempt` on a fresh driver for k = 1, 2 and so on. It calls its last argument with some
+/// work, in which the k-th call fails. Ends when the work makes fewer calls than that.
+fn fail_each_call(code: u32, attempt: impl Fn(&StandIn, &mut dyn FnMut(&mut dyn FnMut()))) {
+    for k in 1.. {
+        let Some(gpu) = Gpu::acquire_stand_in() else { return };
+        let (driver, mut has_failed) = (gpu.stand_in().unwrap(), false);
+        println!("call {k} fails with {code}");
+        attempt(driver, &mut |work| {
+            let before = driver.calls();
+            driver.fail_call(k, code);
+            work();
+            driver.clear_faults();
+            has_failed = driver.calls() >= before + k;
+        });
+        if !has_failed {
+            return assert!(k > 3, "the work made almost no calls");
+        }
+    }
+}
+
+fn workload(pool: &Pool<Cuda>, other: &Pool<Cuda>) -> Result<(), Error> {
+    let small = pool.alloc_from_slice(&[1u8, 2])?;
+    let large = pool.alloc_bytes(70 * MIB)?;
+    drop(pool.alloc_zeroed::<u8>(80 * MIB)?);
+    let copy = other.alloc_uninit(2)?.init_from(&small)?;
+    drop((small, large));
+    assert_eq!(pool.alloc_zeroed::<u8>(2)?.read_to_vec()?, [0, 0]);
+    assert_eq!(copy.read_to_vec()?, [1, 2]);
+    pool.trim().map(drop)
+}
+
+#[test]
+fn any_one_call_of_the_pools_may_fail() {
+    for growth in GROWTHS {
+        for code in [CUDA_ERROR_UNKNOWN, CUDA_ERROR_OUT_OF_MEMORY] {
+            fail_each_call(code, |driver, with_fault| {
+                let homes =
+                    [other_context().unwrap(), context()].map(|it| it.new_stream().unwrap());
+                let [other, pool] = homes.map(|home| {
+                    builder_on(&home).growth(growth).huge_threshold(80 * MIB).build().unwrap()
+                });
+                with_fault(&mut || match workload(&pool, &other) {
+                    Ok(()) | Err(Error::Backend(_)) => {}
+                    Err(error) => panic!("{error}"),
+                });
+                pool.check().unwrap();
+                let stats = pool.stats();
+                assert_eq!((stats.live_bytes, stats.reserved_bytes), (0, driver.used_memory(0)));
+                workload(&pool, &other).unwrap();
+            });
+        }
+    }
+}
+
+#[test]
+fn any_one_call_may_fail_while_a_pool_is_dropped() {
+    for growth in GROWTHS {
+        fail_each_call(CUDA_ERROR_UNKNOWN, |driver, with_fault| {
+            let home = context().default_stream();
+            let pool = builder_on(&home).growth(growth).build().unwrap();
+            let mut held = Some((pool.alloc_zeroed::<u8>(MIB).unwrap(), pool));
+            with_fault(&mut || drop(held.take()));
+            // Nobody is left to try again, so it may leak; it must not unmap under the pending fill.
+            driver.take_leaks();
+        });
+    }
+}
+
+#[test]
+fn a_failure_to_wrap_raw_handles_leaves_them_alive() {
+    let calls =
+        ["cuInit", "cuDeviceGet", "cuCtxSetCurrent", "cuDeviceGetAttribute", "cuDeviceTotalMem"];
+    for call in calls {
+        let Some(gpu) = Gpu::acquire_stand_in() else { return };
+        let (stream, _current) = (context().new_stream().unwrap(), other_context());
+        gpu.stand_in().unwrap().fail_next(call, CUDA_ERROR_UNKNOWN);
+        // SAFETY: both handles are alive.
+        let wrapped = unsafe { Cuda::from_raw(0, stream.context().cu_ctx(), stream.cu_stream()) };
+        assert!(matches!(wrapped, Err(BackendError::Call { code: 999, .. })), "{call}");
+        stream.synchronize().unwrap();
+    }
+}
+
+#[test]
+fn the_host_waits_when_the_device_cannot() {
+    for call in ["cuEventCreate", "cuEventRecord", "cuStreamWaitEvent"] {
+        let Some(gpu) = Gpu::acquire_stand_in() else { return };
+        let (driver, context) = (gpu.stand_in().unwrap(), context());
+        let (pool, side) = (pool_on(&context.default_stream()), context.new_stream().unwrap());
+        let mut buffer = pool.alloc_zeroed::<u8>(1).unwrap();
+        driver.fail_next(call, CUDA_ERROR_UNKNOWN);
+        side.memcpy_htod(&[1], &mut buffer).unwrap();
+        driver.fail_next("cuStreamWaitEvent", CUDA_ERROR_UNKNOWN);
+        assert_eq!(buffer.free(), Ok(()));
+        assert_eq!(pool.alloc_zeroed::<u8>(1).unwrap().read_to_vec().unwrap(), [0]);
+    }
+}
+
+#[test]
+fn a_use_that_cannot_be_ordered_stops_the_launch_and_retires_the_block() {
+    let Some(gpu) = Gpu::acquire_stand_in() else { return };
+    let (driver, context) = (gpu.stand_in().unwrap(), context());
+    let (pool, side) = (pool_on(&context.default_stream()), context.new_stream().unwrap());
+    let saxpy = Saxpy::load(&context);
+    let [x, mut y] = [1; 2].map(|len| pool.alloc_zeroed::<f32>(len).unwrap());
+    driver.fail_next("cuStreamWaitEvent", CUDA_ERROR_UNKNOWN);
+    driver.fail_next("cuEventSynchronize", CUDA_ERROR_UNKNOWN);
+    assert_eq!(saxpy.add(&side, &x, &mut y), Err(DriverError(CUresult::CUDA_ERROR_UNKNOWN)));
+
+    let address = x.address();
+    assert!(matches!(x.read_to_vec(), Err(Error::Backend(_))));
+    assert!(matches!(x.free(), Err(Error::Backend(_))));
+    assert_ne!(pool.alloc_bytes(4).unwrap().address(), address);
+    drop((y, pool));
+    assert!(driver.take_leaks().iter().any(|leak| leak.contains("mapping")));
+}
+
+#[test]
+fn an_error_that_cudarc_has_stored_is_not_swallowed() {
+    let Some(_gpu) = Gpu::acquire() else { return };
+    let context = context();
+    let (pool, side) = (pool_on(&context.default_stream()), context.new_stream().unwrap());
+    let buffer = pool.alloc_zeroed::<u8>(1).unwrap();
+    let stored = Err(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE));
+    context.record_err(stored);
+    drop(OnStream::read(&buffer, &side));
+    drop((buffer, pool));
+    assert_eq!(context.check_err(), stored);
+}
+
+#[test]
+fn a_full_device_is_out_of_memory_until_idle_memory_is_returned() {
+    for growth in GROWTHS {
+        let Some(gpu) = Gpu::acquire_stand_in() else { return };
+        gpu.stand_in().unwrap().set_memory(0, 100 * MIB);
+        let home = context().default_stream();
+        let pool = builder_on(&home).growth(growth).build().unwrap();
+        let native = home.alloc_zeros::<u8>(30 * MIB).unwrap();
+        drop(pool.alloc_zeroed::<u8>(30 * MIB).unwrap());
+        let _large = pool.alloc_zeroed::<u8>(60 * MIB).unwrap();
+        let refused = pool.alloc_bytes(20 * MIB).unwrap_err();
+        assert!(matches!(refused, Error::OutOfMemory(it) if it.cause == Shortage::Backend));
+        drop(native);
+        pool.alloc_bytes(20 * MIB).unwrap();
+    }
+}
+
+#[test]
+fn a_driver_that_has_shut_down_gives_errors_and_no_panic() {
+    let Some(gpu) = Gpu::acquire_stand_in() else { return };
+    let (driver, context) = (gpu.stand_in().unwrap(), context());
+    let pool = builder_on(&context.default_stream()).huge_threshold(4 * MIB).build().unwrap();
+    let mut held = [MIB, 4 * MIB].map(|size| pool.alloc_zeroed::<u8>(size).unwrap());
+    context.new_stream().unwrap().memset_zeros(&mut held[0]).unwrap();
+    driver.fail_all(CUDA_ERROR_DEINITIALIZED);
+    let error = pool.alloc_bytes(3 * MIB).unwrap_err();
+    assert!(matches!(error, Error::Backend(BackendError::Call { code: 4, .. })), "{error}");
+    drop((context, pool, held));
+    driver.clear_faults();
+    driver.take_leaks();
+}

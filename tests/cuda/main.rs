@@ -1,0 +1,14 @@
+//! The CUDA backend with cudarc, on a GPU if there is one and on the stand-in driver otherwise.
+//!
+//! The stand-in defers all work and fails a test for any race, early unmap or leak, so a test here
+//! checks more than its assertions say.
+
+#![cfg(feature = "cuda")]
+
+mod calls;
+mod contexts;
+mod failures;
+mod interop;
+mod processes;
+mod rig;
+mod streams;
