@@ -1,0 +1,249 @@
+//! `device-buddy replay`, run as a user runs it.
+
+#![cfg(feature = "cli")]
+
+mod common;
+
+use common::*;
+use serde_json::{Value, json};
+use std::{fs, path::PathBuf, process::Command};
+
+/// An empty folder but for `small.csv`, in which the command runs.
+struct Folder(PathBuf);
+
+#[derive(Debug)]
+struct Run {
+    code: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+impl Folder {
+    fn new(name: &str) -> Self {
+        let name = format!("cli-{name}-{}", std::process::id());
+        let folder = Self(PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name));
+        fs::create_dir_all(&folder.0).unwrap();
+        folder.write("small.csv", SMALL);
+        folder
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::write(self.0.join(name), contents).unwrap();
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.0.join(name)).unwrap()
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_device-buddy"));
+        command.current_dir(&self.0).arg("replay").args(arguments.split_whitespace());
+        command
+    }
+
+    fn replay(&self, arguments: &str) -> Run {
+        Run::of(&mut self.command(arguments))
+    }
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        _ = fs::remove_dir_all(&self.0);
+    }
+}
+
+impl Run {
+    fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+        Self { code: output.status.code(), stdout, stderr }
+    }
+
+    fn objects(&self) -> Vec<Value> {
+        self.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// The one object of a run that went well and had nothing to warn of.
+    #[track_caller]
+    fn object(&self) -> Value {
+        assert_eq!((self.code, &*self.stderr, self.objects().len()), (Some(0), "", 1), "{self:?}");
+        self.objects().remove(0)
+    }
+
+    #[track_caller]
+    fn assert_fails(&self, code: i32, message: &str) {
+        assert_eq!((self.code, &*self.stdout), (Some(code), ""), "{self:?}");
+        assert!(self.stderr.starts_with("error: ") && self.stderr.contains(message), "{self:?}");
+    }
+}
+
+#[test]
+fn the_default_output_is_a_table() {
+    let folder = Folder::new("table");
+    folder.write("packed", gzip(SMALL));
+    let run = folder.replay("small.csv packed");
+    assert_eq!((run.code, &*run.stderr), (Some(0), ""));
+    let lines: Vec<_> = run.stdout.lines().collect();
+    let expected = [
+        "backend sim, growth range",
+        "trace      allocations   peak live  peak reserved  efficiency  backend calls       ns/op",
+        "small.csv            3    4.00 MiB       4.00 MiB      100.0%              2  ",
+        "packed               3    4.00 MiB       4.00 MiB      100.0%              2  ",
+    ];
+    assert_eq!(lines.len(), expected.len(), "{}", run.stdout);
+    assert!(lines.iter().zip(expected).all(|(line, start)| line.starts_with(start)), "{run:?}");
+}
+
+#[test]
+fn json_has_every_figure() {
+    let mut object = Folder::new("json").replay("small.csv --json --growth chunks").object();
+    assert!(object["ns_per_op"].take().is_f64());
+    let expected = json!({
+        "trace": "small.csv", "backend": "sim", "growth": "chunks", "verified": false,
+        "allocations": 3, "peak_live_bytes": 4 * MIB, "peak_reserved_bytes": 64 * MIB,
+        "efficiency": 0.0625, "backend_calls": 1, "ns_per_op": null,
+    });
+    assert_eq!(object, expected);
+}
+
+fn assert_verifies(backend: &str, configure: impl Fn(&mut Command)) {
+    let folder = Folder::new(backend);
+    for growth in ["range", "chunks"] {
+        let arguments = format!("small.csv --json --verify --backend {backend} --growth {growth}");
+        let mut command = folder.command(&arguments);
+        configure(&mut command);
+        let object = Run::of(&mut command).object();
+        let found = ["backend", "growth", "verified", "peak_live_bytes"].map(|key| &object[key]);
+        assert_eq!(json!(found), json!([backend, growth, true, 4 * MIB]));
+        // Inline descriptors push the host's range into one more step.
+        let range = if backend == "host" { 5 * MIB..6 * MIB } else { 4 * MIB..4 * MIB + 1 };
+        let reserved = object["peak_reserved_bytes"].as_u64().unwrap() as usize;
+        assert!(if growth == "range" { range.contains(&reserved) } else { reserved == 64 * MIB });
+    }
+}
+
+#[test]
+fn the_simulator_and_the_host_verify_in_both_growth_modes() {
+    assert_verifies("sim", |_| {});
+    assert_verifies("host", |_| {});
+}
+
+#[test]
+#[cfg(feature = "cuda")]
+fn cuda_verifies_in_both_growth_modes() {
+    let Some(gpu) = stand_in_cuda::Gpu::acquire() else { return };
+    assert_verifies("cuda", |command| gpu.configure(command));
+}
+
+#[test]
+fn cuda_with_no_device_is_a_plain_error() {
+    let folder = Folder::new("no-device");
+    let run = Run::of(folder.command("small.csv --backend cuda").env("CUDA_VISIBLE_DEVICES", ""));
+    run.assert_fails(2, "");
+    let causes = ["no usable driver", "there is no device 0", "does not have the `cuda` feature"];
+    assert!(causes.iter().any(|cause| run.stderr.contains(cause)), "{run:?}");
+}
+
+#[test]
+fn a_bundled_trace_verifies() {
+    let folder = Folder::new("bundled");
+    let object = Run::of(folder.command("--json --verify").arg(bundled("unet_train"))).object();
+    assert_eq!(object["allocations"], 9070);
+}
+
+#[test]
+fn a_limit_is_bytes_or_has_a_unit() {
+    let folder = Folder::new("limit");
+    for limit in ["4194304", "4MiB", "4096kib", "4.2MB"] {
+        let object = folder.replay(&format!("small.csv --json --limit {limit}")).object();
+        assert_eq!(object["peak_reserved_bytes"], 4 * MIB, "{limit}");
+    }
+    for limit in ["4194303", "4MB", "3.5MiB"] {
+        let run = folder.replay(&format!("small.csv --limit {limit}"));
+        run.assert_fails(1, "small.csv: line 3: out of memory: 1.00 MiB would pass the limit");
+    }
+    for limit in ["lots", "-1", "4,5GiB", "4XB", "", "99999999999EiB"] {
+        folder.replay(&format!("small.csv --limit={limit}")).assert_fails(2, "--limit");
+    }
+}
+
+#[test]
+fn the_log_of_a_run_replays_to_the_same_figures() {
+    let folder = Folder::new("log");
+    let first = folder.replay("small.csv --json --log out.csv").object();
+    let second = folder.replay("out.csv --json").object();
+    for key in ["allocations", "peak_live_bytes", "peak_reserved_bytes", "backend_calls"] {
+        assert_eq!(first[key], second[key], "{key}");
+    }
+    assert_eq!(folder.read("out.csv").lines().count(), 7);
+
+    folder.replay("small.csv --log out.csv --limit 3MiB").assert_fails(1, "line 3");
+    assert!(folder.read("out.csv").ends_with(",allocate failure,0x0,1048576,0x0\n"));
+}
+
+#[test]
+fn the_log_never_costs_a_file() {
+    let folder = Folder::new("keep");
+    folder.write("bad.csv", log_of(&["allocate,1,8", "oops"]));
+    folder.replay("small.csv --log ./small.csv").assert_fails(2, "would overwrite the trace");
+    folder.replay("bad.csv --log small.csv").assert_fails(2, "bad.csv: line 3");
+    folder.replay("small.csv bad.csv --log out.csv").assert_fails(2, "one trace only");
+    folder.replay("small.csv --log nowhere/out.csv").assert_fails(2, "nowhere/out.csv: ");
+    assert_eq!(folder.read("small.csv"), SMALL);
+    assert_eq!(fs::read_dir(&folder.0).unwrap().count(), 2);
+}
+
+#[test]
+fn bad_input_names_the_file_the_line_and_the_cause() {
+    let folder = Folder::new("input");
+    folder.write("size.csv", SMALL.replace("2097152", "2 MiB"));
+    folder.write("cut.csv.gz", &gzip(SMALL)[..60]);
+    folder.write("empty.csv", "");
+    folder.replay("size.csv").assert_fails(2, r#"size.csv: line 5: Size is "2 MiB", but must be"#);
+    folder.replay("cut.csv.gz").assert_fails(2, "cut.csv.gz: line ");
+    folder.replay("empty.csv").assert_fails(2, "empty.csv: line 1: found no header");
+    folder.replay("absent.csv").assert_fails(2, "absent.csv: ");
+    folder.replay(".").assert_fails(2, ".: ");
+    folder.replay("\u{1b}[2J").assert_fails(2, "error: \u{fffd}[2J: ");
+}
+
+#[test]
+fn bad_usage_names_the_option() {
+    let folder = Folder::new("usage");
+    folder.replay("").assert_fails(2, "<TRACE>");
+    folder.replay("small.csv --backend tpu").assert_fails(2, "--backend");
+    folder.replay("small.csv --growth double").assert_fails(2, "--growth");
+    let help = folder.replay("--help");
+    assert!(help.code == Some(0) && help.stdout.contains("Exit status"), "{help:?}");
+}
+
+#[test]
+fn a_failing_trace_does_not_stop_the_rest_and_the_worst_status_wins() {
+    let folder = Folder::new("several");
+    folder.write("large.csv", log_of(&["allocate,1,9000000"]));
+    for (traces, code) in [("large.csv small.csv", 1), ("absent.csv large.csv small.csv", 2)] {
+        let run = folder.replay(&format!("{traces} --json --limit 4MiB"));
+        assert_eq!((run.code, run.stderr.lines().count()), (Some(code), code as usize), "{run:?}");
+        assert_eq!(run.objects().pop().unwrap()["trace"], "small.csv");
+    }
+}
+
+#[test]
+fn gaps_are_a_warning_and_stay_out_of_the_results() {
+    let folder = Folder::new("gaps");
+    folder.write("gaps.csv", log_of(&["free,9,8", "allocate,1,8", "allocate,2,8"]));
+    let run = folder.replay("gaps.csv --json");
+    assert_eq!((run.code, &run.objects()[0]["allocations"]), (Some(0), &json!(2)));
+    let warning = "warning: gaps.csv: the log has frees of pointers that it never allocated, \
+                   skipped: 1; allocations that it never frees, freed at its end: 2\n";
+    assert_eq!(run.stderr, warning);
+}
+
+#[test]
+fn a_closed_pipe_is_not_an_error() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let run = Run::of(Folder::new("pipe").command("small.csv").stdout(writer));
+    assert_eq!((run.code, &*run.stderr), (Some(0), ""));
+}

@@ -1,0 +1,9 @@
+//! Reading logs, and replaying them through a pool.
+
+#![cfg(feature = "trace")]
+
+#[path = "../common/mod.rs"]
+mod common;
+mod reader;
+mod replay;
+mod verify;
