@@ -135,6 +135,17 @@ fn an_overrun_into_a_free_block_is_found_before_it_is_handed_out() {
 }
 
 #[test]
+fn an_allocation_that_succeeds_reports_the_damage_beside_it() {
+    let watched = Watched::new();
+    let [hole, _victim] = watched.row();
+    let (start, address) = (hole.address(), hole.address() + LEN + HEADER);
+    drop(hole);
+    flip(address - HEADER);
+    let half = watched.pool.alloc_bytes(LEN / 2).unwrap();
+    assert_eq!((half.address(), watched.reports()), (start, vec![(address, Fault::FrontGuard)]));
+}
+
+#[test]
 fn a_damaged_free_block_is_not_merged() {
     let watched = Watched::new();
     let [left, victim, right] = watched.row();

@@ -41,6 +41,20 @@ fn host_buffers_serve_as_the_host_side() {
 }
 
 #[test]
+fn the_pools_own_copies_are_done_with_pinned_memory_when_they_return() {
+    let Some(_gpu) = Gpu::acquire() else { return };
+    let context = context();
+    // SAFETY: it is filled before it is read.
+    let mut pinned = unsafe { context.alloc_pinned::<u8>(4) }.unwrap();
+    let host = pinned.as_mut_slice().unwrap();
+    host.fill(1);
+    let buffer = pool_on(&context.default_stream()).alloc_from_slice(host).unwrap();
+    host.fill(2);
+    buffer.read_into(host).unwrap();
+    assert_eq!(host, [1; 4]);
+}
+
+#[test]
 fn views_and_shared_ranges_reach_only_their_own_elements() {
     let Some(_gpu) = Gpu::acquire() else { return };
     let stream = context().default_stream();

@@ -2,7 +2,7 @@
 
 use crate::rig::*;
 use cudarc::driver::{CudaContext, CudaStream};
-use device_buddy::{Buffer, Error, Pool, backend::Cuda};
+use device_buddy::{Buffer, Error, Pool, backend::Cuda, interop::cudarc::OnStream};
 use std::{sync::Arc, thread};
 
 const LEN: usize = 64;
@@ -205,6 +205,22 @@ fn the_per_thread_handle_is_another_stream_on_each_thread() {
             thread::scope(|scope| _ = scope.spawn(|| saxpy.add(&per_thread, &x, &mut y).unwrap()));
         }
         assert_eq!(per_thread.clone_dtoh(&y).unwrap(), [3.0; LEN]);
+    });
+}
+
+#[test]
+fn a_use_on_one_threads_stream_does_not_hide_an_overlapping_one() {
+    with_each_home(|home| {
+        let (pool, saxpy) = (pool_on(home), Saxpy::load(home.context()));
+        let _keeps_tracking_on = CREATED(home.context());
+        let per_thread = home.context().per_thread_stream();
+        let (x, mut y) = (filled(&pool, 1.0), filled(&pool, 0.0));
+        // This thread's use begins before the other's, and is noted after it.
+        let outer = OnStream::read(&x, &per_thread);
+        thread::scope(|scope| _ = scope.spawn(|| saxpy.add(&per_thread, &x, &mut y).unwrap()));
+        drop(outer);
+        assert_all(&recycle(&pool, x, 2.0), 2.0);
+        assert_all(&y, 1.0);
     });
 }
 
