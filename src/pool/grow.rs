@@ -141,11 +141,14 @@ impl<B: Backend> Core<B> {
         if needed > capacity {
             return Err(Refusal::Hopeless(Shortage::Backend));
         }
-        let room = limit - self.state.lock().reserved.now;
-        if needed > room {
-            return Err(Refusal::Short { cause: Shortage::Limit, missing: needed - room, growing });
+        let reserved = self.state.lock().reserved.now;
+        for (cause, most) in [(Shortage::Limit, limit), (Shortage::Backend, capacity)] {
+            let room = most.saturating_sub(reserved);
+            if needed > room {
+                return Err(Refusal::Short { cause, missing: needed - room, growing });
+            }
         }
-        Ok(room.min(capacity) / unit * unit)
+        Ok((limit.min(capacity) - reserved) / unit * unit)
     }
 
     /// A region that holds `request`, and has `preferred` bytes if it can.
