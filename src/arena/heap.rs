@@ -112,8 +112,23 @@ impl<S: Store, T> Heap<S, T> {
     pub fn free(&mut self, id: S::Id, tag: Tag) -> Result<Body, Corruption> {
         debug_assert!(tag.is(BlockKind::Arena));
         let (links, body) = self.load_held(id, tag)?;
+        if S::HEADER > 0
+            && links.left != S::Id::NONE
+            && !self.cache.load_links(links.left).is_ok_and(|left| left.right == id)
+            && self.has_another_left_buddy(links.left, body.start)
+        {
+            return Err(self.condemn(id, Fault::Outdated));
+        }
         self.merge_and_bin(id, links, Body::free(tag.chunk(), body.start, body.size));
         Ok(body)
+    }
+
+    /// Tells an outdated link, which may lead into a payload, from a link to a damaged buddy.
+    #[cold]
+    fn has_another_left_buddy(&self, linked: S::Id, start: usize) -> bool {
+        self.descriptor_at(start - 1).is_some_and(|left| {
+            left.kind != BlockKind::Invalid && left.start != self.cache.presumed_start(linked)
+        })
     }
 
     /// Bins the span `body` under `id`, together with whichever buddies are free.
