@@ -7,7 +7,9 @@ use std::{
 
 /// Contestants, each a piece of work that can be repeated.
 #[derive(Default)]
-pub struct Race<'a>(Vec<(&'static str, Box<dyn FnMut() + 'a>)>);
+pub struct Race<'a>(Vec<(&'static str, Pass<'a>)>);
+
+type Pass<'a> = Box<dyn FnMut() + 'a>;
 
 /// A contestant that has had this long, and three rounds, sits out the rest.
 const TIME_EACH: Duration = Duration::from_secs(2);

@@ -10,6 +10,9 @@ use crate::block::{
     Tag,
 };
 
+/// A block and both halves of its verified descriptor.
+type Loaded<Id> = (Id, Links<Id>, Body);
+
 /// The largest request, and the largest alignment. Their sum, rounded, still fits a `usize`.
 pub const MAX_REQUEST: usize = 1 << (usize::BITS - 2);
 
@@ -183,7 +186,7 @@ impl<S: Store, T> Heap<S, T> {
 
     /// The descriptor of the block that a bin's node stands for.
     #[inline(always)]
-    pub(super) fn load_free(&mut self, node: u32) -> Result<(S::Id, Links<S::Id>, Body), Miss> {
+    pub(super) fn load_free(&mut self, node: u32) -> Result<Loaded<S::Id>, Miss> {
         let listed = *self.bins.node(node);
         self.load_if(listed.block, |_, links, body| links.node == node && body.size == listed.size)
             .map(|(links, body)| (listed.block, links, body))

@@ -72,8 +72,11 @@ impl<B: Backend> Allocation<B> {
     }
 
     pub(super) fn handle(&self) -> Option<&B::Handle> {
+        if !self.has_block() {
+            return None;
+        }
         // SAFETY: a chunk stays in the pool, and its region in place, while a block in it is live.
-        self.has_block().then(|| unsafe { self.handle.as_ref() })
+        Some(unsafe { self.handle.as_ref() })
     }
 
     /// `size` bytes at `address`, within this block; `None` if that is no bytes.

@@ -236,8 +236,8 @@ impl<B: Backend> Core<B> {
             let cap = ranges.piece.unwrap_or(usize::MAX);
             let wanted = (preferred - mapped).min(cap);
             let least = needed.saturating_sub(mapped).clamp(ranges.page, wanted);
-            // SAFETY: these pages follow the mapped ones and lie in the range, as `most` saw to.
             let map = |size| {
+                // SAFETY: these pages follow the mapped ones and lie in the range, as `most` saw to.
                 unsafe { self.source.counted().map(&range, end + mapped, size) }.map(|()| size)
             };
             match with_smaller_sizes(wanted, least, ranges.page, map) {
