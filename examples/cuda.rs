@@ -1,25 +1,17 @@
 //! A kernel on pooled GPU buffers: `cargo run --example cuda`.
 
+mod common;
+
 use cudarc::driver::{LaunchConfig, PushKernelArg};
-use device_buddy::{
-    Pool,
-    backend::{BackendError, Cuda},
-};
+use device_buddy::Pool;
 
 const LEN: u32 = 1 << 16;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let backend = match Cuda::open(0) {
-        Err(absent @ (BackendError::NoDriver(_) | BackendError::NoDevice(_))) => {
-            println!("This example needs an NVIDIA GPU ({absent}).");
-            return Ok(());
-        }
-        backend => backend?,
-    };
+    let Some(backend) = common::open_gpu()? else { return Ok(()) };
     let pool = Pool::builder(backend).build()?;
-    let stream = pool.backend().stream();
-    let module = stream.context().load_module(include_str!("saxpy.ptx").into())?;
-    let saxpy = module.load_function("saxpy")?;
+    let stream = pool.stream();
+    let saxpy = common::load_saxpy(stream.context())?;
 
     let ramp: Vec<f32> = (0..LEN).map(|at| at as f32).collect();
     let x = pool.alloc_from_slice(&ramp)?;

@@ -17,13 +17,14 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `cuda` (default) | `backend::Cuda` and `interop::cudarc`. Builds with no toolkit; the driver is loaded at run time |
+//! | `allocator-api2` | Its `Allocator` trait for host pools, so that `Vec`, `Box` and `hashbrown` maps live in one |
 //! | `trace` | `trace`: reading, writing and replaying allocation logs |
 //! | `cli` | The `device-buddy` command |
 
 mod arena;
 pub mod backend;
 mod block;
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", feature = "allocator-api2"))]
 pub mod interop;
 mod pool;
 mod sync;

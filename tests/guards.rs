@@ -2,7 +2,8 @@
 //! tests can damage one as a stray pointer would.
 
 use device_buddy::{
-    Arena, ArenaError, BlockKind, Buffer, Corruption, Error, Fault, Pool, backend::Host,
+    Arena, ArenaError, BlockKind, Buffer, Corruption, Error, Fault, Pool, PoolBuilder,
+    backend::Host,
 };
 use std::{
     ptr,
@@ -23,10 +24,19 @@ struct Watched {
 
 impl Watched {
     fn new() -> Self {
+        Self::over(Pool::builder(Host::new()))
+    }
+
+    /// For tests of free blocks: a dropped buffer merges at once.
+    fn uncached() -> Self {
+        Self::over(Pool::builder(Host::new()).thread_cache(0))
+    }
+
+    fn over(builder: PoolBuilder<Host>) -> Self {
         let reports = Arc::<Mutex<Vec<_>>>::default();
         let sink = Arc::clone(&reports);
         let handler = move |found: &Corruption| sink.lock().unwrap().push(report(*found));
-        let builder = Pool::builder(Host::new()).huge_threshold(HUGE).on_corruption(handler);
+        let builder = builder.huge_threshold(HUGE).on_corruption(handler);
         Self { pool: builder.build().unwrap(), reports }
     }
 
@@ -115,6 +125,7 @@ fn an_overrun_is_found_when_the_culprit_is_freed() {
     let [culprit, victim] = watched.row();
     let expected = (overrun(&culprit), Fault::FrontGuard);
     assert_eq!(corruption(culprit.free()), expected);
+    assert_eq!(watched.pool.stats().live_blocks, 1, "the culprit is freed all the same");
     assert_eq!(corruption(victim.free()), expected);
     assert_eq!(watched.reports(), [expected]);
     watched.assert_never_reuses(expected.0);
@@ -122,7 +133,7 @@ fn an_overrun_is_found_when_the_culprit_is_freed() {
 
 #[test]
 fn an_overrun_into_a_free_block_is_found_before_it_is_handed_out() {
-    let watched = Watched::new();
+    let watched = Watched::uncached();
     let [culprit, victim, _next] = watched.row();
     drop(victim);
     let address = overrun(&culprit);
@@ -136,7 +147,7 @@ fn an_overrun_into_a_free_block_is_found_before_it_is_handed_out() {
 
 #[test]
 fn an_allocation_that_succeeds_reports_the_damage_beside_it() {
-    let watched = Watched::new();
+    let watched = Watched::uncached();
     let [hole, _victim] = watched.row();
     let (start, address) = (hole.address(), hole.address() + LEN + HEADER);
     drop(hole);
@@ -147,7 +158,7 @@ fn an_allocation_that_succeeds_reports_the_damage_beside_it() {
 
 #[test]
 fn a_damaged_free_block_is_not_merged() {
-    let watched = Watched::new();
+    let watched = Watched::uncached();
     let [left, victim, right] = watched.row();
     drop(victim);
     let address = overrun(&left);
@@ -217,7 +228,7 @@ fn the_descriptor_of_an_earlier_owner_is_outdated() {
 
 #[test]
 fn an_old_descriptor_does_not_make_a_live_block_free() {
-    let watched = Watched::new();
+    let watched = Watched::uncached();
     let [left, hole, _right] = watched.row();
     let address = hole.address();
     drop(hole);
@@ -232,7 +243,7 @@ fn an_old_descriptor_does_not_make_a_live_block_free() {
 
 #[test]
 fn an_old_link_does_not_lead_into_a_live_payload() {
-    let watched = Watched::new();
+    let watched = Watched::uncached();
     let [first, second, victim, _next] = watched.row();
     let (address, saved) = (victim.address(), descriptor_of(victim.address()));
     drop((first, second));
@@ -250,7 +261,7 @@ fn undoing_the_damage_does_not_bring_the_block_back() {
     let watched = Watched::new();
     let [culprit, victim, _next] = watched.row();
     let address = overrun(&culprit);
-    drop(culprit);
+    assert_eq!(corruption(culprit.free()), (address, Fault::FrontGuard));
     flip(address - HEADER);
     assert_eq!(corruption(victim.free()), (address, Fault::FrontGuard));
     watched.assert_never_reuses(address);
@@ -296,6 +307,53 @@ fn check_and_the_walk_find_damage_that_nothing_has_touched() {
 }
 
 #[test]
+fn check_reports_new_damage_once_and_puts_the_blocks_out_of_use() {
+    let watched = Watched::new();
+    let [a, live, b, free, c, cached, _next] = watched.row();
+    free.free().unwrap();
+    drop(cached);
+    let expected = [&a, &b, &c].map(|culprit| (overrun(culprit), Fault::FrontGuard));
+    let found = watched.pool.check().map_err(report).unwrap_err();
+    assert!(expected.contains(&found));
+
+    expected.iter().for_each(|(address, _)| flip(address - HEADER));
+    assert_eq!(watched.pool.check().map_err(report), Err(found));
+    let stats = watched.pool.stats();
+    assert_eq!((stats.corrupt_blocks, stats.lost_bytes), (3, HEADER + LEN));
+    assert_eq!(corruption(live.free()), expected[0]);
+    expected.iter().for_each(|(address, _)| watched.assert_never_reuses(*address));
+    let mut reports = watched.reports();
+    reports.sort_by_key(|(address, _)| *address);
+    assert_eq!(reports, expected);
+}
+
+#[test]
+fn check_blames_an_old_link_and_not_the_payload_that_it_leads_into() {
+    let watched = Watched::uncached();
+    let [first, second, victim, _next] = watched.row();
+    let (address, saved) = (victim.address(), descriptor_of(victim.address()));
+    drop((first, second));
+    let merged = watched.pool.alloc_from_slice(&[7u8; 2 * LEN + HEADER]).unwrap();
+    replace_descriptor(address, saved);
+    assert_eq!(watched.pool.check().map_err(report), Err((address, Fault::Outdated)));
+    assert!(merged.iter().all(|&byte| byte == 7), "the pool wrote to a live buffer");
+    assert_eq!(watched.reports(), [(address, Fault::Outdated)]);
+}
+
+#[test]
+fn check_finds_a_live_block_that_an_old_descriptor_calls_free() {
+    let watched = Watched::uncached();
+    let [_left, hole, _right] = watched.row();
+    let address = hole.address();
+    drop(hole);
+    let saved = descriptor_of(address);
+    let _live = watched.buffer();
+    replace_descriptor(address, saved);
+    assert_eq!(watched.pool.check().map_err(report), Err((address, Fault::Outdated)));
+    assert_eq!(watched.reports(), [(address, Fault::Outdated)]);
+}
+
+#[test]
 fn drop_reports_each_damaged_block_once_and_check_remembers_the_first() {
     let watched = Watched::new();
     let [a, b, c, d] = watched.row();
@@ -321,14 +379,18 @@ fn the_handler_may_use_the_pool() {
     let pool = Pool::builder(Host::new()).on_corruption(handler).build().unwrap();
     *POOL.lock().unwrap() = Some(pool.clone());
 
-    // Found by a drop, by an allocation, by a trim and by a reserve.
+    // Found by a drop, by an allocation, by a trim and by a reserve, which looks among large blocks.
     let [a, b] = [(); 2].map(|()| pool.alloc_zeroed::<u8>(LEN).unwrap());
     overrun(&a);
     drop(b);
-    let finders: [fn(&Pool); 3] =
-        [|pool| _ = pool.alloc_bytes(1), |pool| _ = pool.trim(), |pool| _ = pool.reserve(HUGE)];
-    let _culprits = finders.map(|find| {
-        let culprit = pool.alloc_zeroed(LEN).unwrap();
+    type Finder = fn(&Pool);
+    let finders: [(usize, Finder); 3] = [
+        (LEN, |pool| _ = pool.alloc_bytes(1)),
+        (LEN, |pool| _ = pool.trim()),
+        (128 * LEN, |pool| _ = pool.reserve(HUGE)),
+    ];
+    let _culprits = finders.map(|(len, find)| {
+        let culprit = pool.alloc_zeroed(len).unwrap();
         overrun(&culprit);
         find(&pool);
         culprit

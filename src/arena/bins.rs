@@ -38,17 +38,39 @@ pub struct Bins<I> {
     first_vacant: u32,
     occupied: [u64; SIZE_BINS / 64],
     occupied_words: u64,
+    /// Stamped on each block that is binned here.
+    pub epoch: usize,
 }
 
 impl<I: BlockId> Bins<I> {
     pub fn new() -> Self {
         let head = |bin| Node { size: 0, block: I::NONE, prev: bin, next: bin };
+        Self { nodes: (0..SIZE_BINS as u32).map(head).collect(), ..Self::placeholder() }
+    }
+
+    /// Takes no memory, and must not be used.
+    pub fn placeholder() -> Self {
         Self {
-            nodes: (0..SIZE_BINS as u32).map(head).collect(),
+            nodes: Vec::new(),
             first_vacant: NOT_FREE,
             occupied: [0; SIZE_BINS / 64],
             occupied_words: 0,
+            epoch: 0,
         }
+    }
+
+    pub fn is_placeholder(&self) -> bool {
+        self.nodes.is_empty()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.occupied_words == 0
+    }
+
+    /// Every node that stands for a block.
+    pub fn listed(&self) -> impl Iterator<Item = u32> {
+        let nodes = (0..).zip(&self.nodes).skip(SIZE_BINS);
+        nodes.filter(|(_, node)| node.block != I::NONE).map(|(at, _)| at)
     }
 
     #[inline(always)]
@@ -75,8 +97,22 @@ impl<I: BlockId> Bins<I> {
         Some(self.nodes[self.next_occupied(bin + 1)?].next)
     }
 
-    /// Looks at every block of at least `size` bytes, small bins first, until one `fits`.
-    pub fn scan(&mut self, size: usize, mut fits: impl FnMut(&Node<I>) -> bool) -> Option<u32> {
+    /// The only tail, if it has `size` bytes and no other block might.
+    #[inline(always)]
+    pub fn only_candidate(&self, size: usize) -> Option<u32> {
+        let Node { prev, next, .. } = self.nodes[TAILS];
+        let is_only = prev == next && next as usize != TAILS;
+        (is_only && self.node(next).size >= size && self.next_occupied(bin_of(size)).is_none())
+            .then_some(next)
+    }
+
+    /// Looks at up to `most` blocks of at least `size` bytes, small bins first, until one `fits`.
+    pub fn scan(
+        &mut self,
+        size: usize,
+        mut most: usize,
+        mut fits: impl FnMut(&Node<I>) -> bool,
+    ) -> Option<u32> {
         let mut from = bin_of(size);
         while let Some(bin) = self.next_occupied(from) {
             from = bin + 1;
@@ -86,6 +122,7 @@ impl<I: BlockId> Bins<I> {
             // Youngest first: the old ones are those that earlier scans passed over.
             let (mut at, mut largest) = (self.nodes[bin].prev, 0);
             while at as usize != bin {
+                most = most.checked_sub(1)?;
                 let node = self.node(at);
                 if node.size >= size && fits(node) {
                     return Some(at);
@@ -180,7 +217,7 @@ impl<I: BlockId> Bins<I> {
 
     /// The node of `block`, found without its descriptor.
     pub fn node_of(&self, block: I) -> Option<u32> {
-        self.nodes.iter().position(|node| node.block == block).map(|node| node as u32)
+        self.listed().find(|&node| self.node(node).block == block)
     }
 
     /// The size of the largest free block, or 0.

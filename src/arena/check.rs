@@ -13,10 +13,11 @@ pub struct Tally {
     pub live_blocks: usize,
     pub live_bytes: usize,
     pub requested_bytes: usize,
+    pub cached_bytes: usize,
 }
 
-/// The bin that each node was found in. The walk takes out those that it accounts for.
-type Listed = HashMap<u32, usize, ahash::RandomState>;
+/// The bin that each lane's nodes were found in. The walk takes out those that it accounts for.
+type Listed = HashMap<(usize, u32), usize, ahash::RandomState>;
 
 /// A broken invariant that is no one block's.
 pub fn broken(what: &'static str) -> Corruption {
@@ -29,7 +30,12 @@ impl<S: Store, T> Heap<S, T> {
         if let Some(damage) = self.first_damage() {
             return Err(damage);
         }
-        let mut listed: Listed = self.bins.check().map_err(broken)?.into_iter().collect();
+        let mut listed = Listed::default();
+        for (lane, bins) in self.lanes() {
+            listed.extend(
+                bins.check().map_err(broken)?.into_iter().map(|(node, bin)| ((lane, node), bin)),
+            );
+        }
         let mut tally = Tally::default();
         for (index, _) in self.chunks() {
             self.check_chunk(index, &mut listed, &mut tally)?;
@@ -47,7 +53,7 @@ impl<S: Store, T> Heap<S, T> {
         tally: &mut Tally,
     ) -> Result<(), Corruption> {
         let chunk = self.chunk(index);
-        let (mut left, mut left_is_free) = (S::Id::NONE, false);
+        let (mut left, mut left_lane) = (S::Id::NONE, None);
         let (mut id, mut start) = (chunk.first, chunk.start);
 
         while id != S::Id::NONE {
@@ -61,28 +67,35 @@ impl<S: Store, T> Heap<S, T> {
             ensure(body.start == start, "it does not start where its left buddy ends")?;
             ensure(body.start % self.granule == 0, "it is misaligned")?;
             ensure(body.tag.chunk() == index, "it names another chunk")?;
-            ensure(body.size >= (body.requested + S::HEADER).max(1), "it is too small")?;
+            let payload = if is_free { 0 } else { body.requested };
+            ensure(body.size >= (payload + S::HEADER).max(1), "it is too small")?;
             ensure(is_free == (links.node != NOT_FREE), "its kind and its links disagree")?;
             ensure(
                 is_free == (body.tag.state() == BlockState::Idle),
                 "its kind and state disagree",
             )?;
-            if is_free {
+            let lane = is_free.then(|| body.tag.lane());
+            if let Some(lane) = lane {
                 let bin = if is_last && chunk.grows { TAILS } else { bin_of(body.size) };
-                ensure(!left_is_free, "it did not merge with its free left buddy")?;
-                ensure(listed.remove(&links.node) == Some(bin), "it is not in its bin")?;
-                ensure(self.bins.lists(links.node, id, body.size), "its bin has it wrong")?;
+                ensure(left_lane != Some(lane), "it did not merge with its free left buddy")?;
+                ensure(listed.remove(&(lane, links.node)) == Some(bin), "it is not in its bin")?;
+                ensure(
+                    self.bins_of(lane).lists(links.node, id, body.size),
+                    "its bin has it wrong",
+                )?;
             } else if body.tag.is(BlockKind::Huge) {
                 ensure(body.size == chunk.len, "it is huge but shares its chunk")?;
             } else {
                 ensure(body.tag.is(BlockKind::Arena), "it has no kind")?;
             }
-            if !is_free && body.tag.state() != BlockState::Fenced {
+            if body.tag.state() == BlockState::Cached {
+                tally.cached_bytes += body.size;
+            } else if !is_free && body.tag.state() != BlockState::Fenced {
                 tally.live_blocks += 1;
                 tally.live_bytes += body.size;
                 tally.requested_bytes += body.requested;
             }
-            (left, left_is_free, id, start) = (id, is_free, links.right, body.end());
+            (left, left_lane, id, start) = (id, lane, links.right, body.end());
         }
 
         if left != chunk.last || start != chunk.start + chunk.len {

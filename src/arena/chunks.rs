@@ -73,6 +73,7 @@ impl<S: Store, T> Heap<S, T> {
         if left == S::Id::NONE {
             chunk.first = id;
         }
+        self.rebin_if_foreign(left);
         self.merge_and_bin(id, links, body);
     }
 
@@ -120,6 +121,7 @@ impl<S: Store, T> Heap<S, T> {
         }
         self.cache.invalidate(last);
         self.relink(left, |links| links.right = S::Id::NONE);
+        self.rebin_if_foreign(left);
     }
 
     /// Fills a chunk that has no bytes yet with one huge block. `len` bytes are there, enough for
@@ -137,10 +139,10 @@ impl<S: Store, T> Heap<S, T> {
         let id = self.cache.create(start);
         let tag = self.next_tag(index, BlockKind::Huge);
         let links = Links { node: NOT_FREE, left: S::Id::NONE, right: S::Id::NONE };
-        self.cache.save(id, links, Body { start, size, requested, tag });
+        let record = self.cache.save(id, links, Body { start, size, requested, tag }).into();
         let chunk = self.chunk_mut(index);
         (chunk.start, chunk.len, chunk.first, chunk.last) = (start, size, id, id);
-        Placed { id, tag, address: start + S::HEADER, size }
+        Placed { id, record, tag, address: start + S::HEADER, size }
     }
 
     /// Undoes `place_huge`: the chunk has no bytes again, and starts at `start`. Refused if the

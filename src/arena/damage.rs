@@ -23,12 +23,14 @@ impl<S: Store, T> Heap<S, T> {
     /// Takes a block out of use for good.
     #[cold]
     #[inline(never)]
-    pub(super) fn condemn(&mut self, id: S::Id, fault: Fault) -> Corruption {
+    pub fn condemn(&mut self, id: S::Id, fault: Fault) -> Corruption {
         self.cache.condemn(id);
 
-        if let Some(node) = self.bins.node_of(id) {
-            self.damage.lost_bytes += self.bins.node(node).size;
-            self.bins.remove(node);
+        for bins in std::iter::once(&mut self.bins).chain(&mut self.parked) {
+            if let Some(node) = bins.node_of(id) {
+                self.damage.lost_bytes += bins.node(node).size;
+                bins.remove(node);
+            }
         }
         if let Some(known) = self.damage_of(id) {
             return known;

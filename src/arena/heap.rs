@@ -6,12 +6,16 @@ use super::{
     damage::Damage,
 };
 use crate::block::{
-    BlockId, BlockKind, BlockState, Body, Corruption, Fault, Links, MetadataCache, NOT_FREE, Store,
-    Tag,
+    BlockId, BlockKind, BlockState, Body, Corruption, Fault, Key, Links, MetadataCache, NOT_FREE,
+    Record, Store, Tag,
 };
+use std::ptr::NonNull;
 
 /// A block and both halves of its verified descriptor.
 type Loaded<Id> = (Id, Links<Id>, Body);
+
+/// The note that a block was indexed with, and its handle unless it is damaged.
+type Unindexed<Id> = (u32, Result<(Id, Tag), Corruption>);
 
 /// The largest request, and the largest alignment. Their sum, rounded, still fits a `usize`.
 pub const MAX_REQUEST: usize = 1 << (usize::BITS - 2);
@@ -22,8 +26,10 @@ pub const MAX_BLOCKS: usize = 1 << 30;
 
 /// A block that was handed out. `id` and `tag` together are its handle.
 #[derive(Clone, Copy, Debug)]
-pub struct Placed<I> {
+pub struct Placed<I: BlockId> {
     pub id: I,
+    /// Its descriptor, which stays in place until the block is freed.
+    pub record: NonNull<Record<I>>,
     pub tag: Tag,
     /// Of the payload.
     pub address: usize,
@@ -42,17 +48,29 @@ pub enum Miss {
 
 /// Chunks, tiled by blocks. Its owner keeps a `T` with each chunk.
 ///
+/// Free blocks are kept apart in lanes. Every operation acts on the current lane, and sees another
+/// lane's blocks as if they were live.
+///
 /// Every descriptor is verified before it is believed. A damaged one is condemned and from then on
 /// looks like a live block to its buddies, so the rest of the heap carries on.
 pub struct Heap<S: Store, T> {
     pub(super) cache: MetadataCache<S>,
+    /// The free blocks of the current lane; `parked` has those of the others.
     pub(super) bins: Bins<S::Id>,
+    pub(super) lane: usize,
+    pub(super) parked: Vec<Bins<S::Id>>,
     pub(super) chunks: Vec<Option<Chunk<S::Id, T>>>,
     pub(super) vacant_chunks: Vec<usize>,
     pub(super) damage: Damage<S::Id>,
     /// Blocks start at multiples of this power of two, and it is at least `S::HEADER`.
     pub(super) granule: usize,
     generation: u32,
+}
+
+/// The size of the block for a request.
+#[inline(always)]
+pub fn block_size<S: Store>(requested: usize, granule: usize) -> usize {
+    (requested + S::HEADER + granule - 1) & granule.wrapping_neg()
 }
 
 impl<S: Store, T> Heap<S, T> {
@@ -63,6 +81,8 @@ impl<S: Store, T> Heap<S, T> {
             generation: cache.first_generation(),
             cache,
             bins: Bins::new(),
+            lane: 0,
+            parked: vec![Bins::placeholder()],
             chunks: Vec::new(),
             vacant_chunks: Vec::new(),
             damage: Damage::default(),
@@ -70,17 +90,27 @@ impl<S: Store, T> Heap<S, T> {
         }
     }
 
-    /// The size of the block for a request.
     #[inline(always)]
     pub fn block_size(&self, requested: usize) -> usize {
-        (requested + S::HEADER + self.granule - 1) & self.granule.wrapping_neg()
+        block_size::<S>(requested, self.granule)
     }
 
     /// Hands out a block whose payload is aligned to `align`, a power of two. Both `requested` and
     /// `align` are from 1 to [`MAX_REQUEST`].
     #[inline(always)]
     pub fn alloc(&mut self, requested: usize, align: usize) -> Result<Placed<S::Id>, Miss> {
-        let size = self.block_size(requested);
+        self.alloc_sized(requested, self.block_size(requested), align)
+    }
+
+    /// The same with a block of `size`, a multiple of the granule that holds the request. It may get
+    /// less, where that still holds the request.
+    #[inline(always)]
+    pub fn alloc_sized(
+        &mut self,
+        requested: usize,
+        size: usize,
+        align: usize,
+    ) -> Result<Placed<S::Id>, Miss> {
         let node = if align > self.granule {
             self.find_and_align(requested, align)?
         } else {
@@ -90,24 +120,25 @@ impl<S: Store, T> Heap<S, T> {
             }
         };
 
-        let (id, mut links, free) = self.load_free(node)?;
-        if free.size > size {
-            let rest = self.cache.create(free.start + size);
-            self.bins.unlink(node);
-            self.set_left(links.right, rest);
-            let body = Body { start: free.start + size, size: free.size - size, ..free };
-            self.save_free(rest, Links { node, left: id, right: links.right }, body);
-            links.right = rest;
-        } else {
+        let (id, links, free) = self.load_free(node)?;
+        let (start, tag) = (free.start, self.next_tag(free.tag.chunk(), BlockKind::Arena));
+        let address = start + S::HEADER;
+
+        if free.size <= size {
+            let body = Body { start, size: free.size, requested, tag };
+            let record = self.cache.save(id, Links { node: NOT_FREE, ..links }, body).into();
             self.bins.remove(node);
+            return Ok(Placed { id, record, tag, address, size: free.size });
         }
 
-        // Only the ragged end of a chunk can be shorter than the rounded size.
-        let size = size.min(free.size);
-        let tag = self.next_tag(free.tag.chunk(), BlockKind::Arena);
-        links.node = NOT_FREE;
-        self.cache.save(id, links, Body { start: free.start, size, requested, tag });
-        Ok(Placed { id, tag, address: free.start + S::HEADER, size })
+        let rest = self.cache.create(start + size);
+        let taken = Links { node: NOT_FREE, left: links.left, right: rest };
+        let record = self.cache.save(id, taken, Body { start, size, requested, tag }).into();
+        self.bins.unlink(node);
+        let body = Body { start: start + size, size: free.size - size, ..free };
+        self.save_free(rest, Links { node, left: id, right: links.right }, body);
+        self.set_left(links.right, rest);
+        Ok(Placed { id, record, tag, address, size })
     }
 
     /// Frees an `Arena` block, merges it with its free buddies, and returns what it was.
@@ -137,35 +168,32 @@ impl<S: Store, T> Heap<S, T> {
     /// Bins the span `body` under `id`, together with whichever buddies are free.
     #[inline(always)]
     pub(super) fn merge_and_bin(&mut self, id: S::Id, mut links: Links<S::Id>, mut body: Body) {
-        let (mut survivor, mut absorbed_right) = (id, false);
-
-        if let Some((right_links, right)) = self.free_buddy(links.right, |links| links.left == id) {
+        let right = self.free_buddy(links.right, |links| links.left == id);
+        if let Some((right_links, right)) = right {
             self.cache.invalidate(links.right);
             (links.node, links.right) = (right_links.node, right_links.right);
             body.size += right.size;
-            absorbed_right = true;
         } else if S::HEADER > 0 {
             // An overrun is reported when the buffer that did it is freed, not only its victim.
             self.verify_links(links.right);
         }
 
+        let mut survivor = id;
         if let Some((left_links, left)) = self.free_buddy(links.left, |links| links.right == id) {
             self.cache.invalidate(id);
-            if absorbed_right {
+            if right.is_some() {
                 self.bins.remove(links.node);
             }
             survivor = links.left;
             (links.node, links.left) = (left_links.node, left_links.left);
             (body.start, body.size) = (left.start, left.size + body.size);
-        }
-
-        if absorbed_right || survivor != id {
-            self.bins.unlink(links.node);
-            self.set_left(links.right, survivor);
-        } else {
+        } else if right.is_none() {
             links.node = self.bins.create();
+            return self.save_free(id, links, body);
         }
+        self.bins.unlink(links.node);
         self.save_free(survivor, links, body);
+        self.set_left(links.right, survivor);
     }
 
     /// The descriptor of a buddy that is free, intact and `points_back`.
@@ -178,10 +206,12 @@ impl<S: Store, T> Heap<S, T> {
         if id == S::Id::NONE || !self.cache.seems_free(id) {
             return None;
         }
+        let lane = self.lane;
         self.load_if(id, |bins, links, body| {
-            points_back(links) && bins.lists(links.node, id, body.size)
+            points_back(links) && (body.tag.lane() != lane || bins.lists(links.node, id, body.size))
         })
         .ok()
+        .filter(|(_, body)| body.tag.lane() == lane)
     }
 
     /// The descriptor of the block that a bin's node stands for.
@@ -195,7 +225,11 @@ impl<S: Store, T> Heap<S, T> {
 
     /// The descriptor that a handle stands for.
     #[inline(always)]
-    fn load_held(&mut self, id: S::Id, tag: Tag) -> Result<(Links<S::Id>, Body), Corruption> {
+    pub(super) fn load_held(
+        &mut self,
+        id: S::Id,
+        tag: Tag,
+    ) -> Result<(Links<S::Id>, Body), Corruption> {
         self.load_if(id, |_, _, body| body.tag == tag)
     }
 
@@ -249,13 +283,14 @@ impl<S: Store, T> Heap<S, T> {
             }
         }
         self.bins.link(links.node, bin, id, body.size);
-        self.cache.save(id, links, body);
+        let (requested, tag) = (self.bins.epoch, body.tag.with_lane(self.lane));
+        self.cache.save(id, links, Body { requested, tag, ..body });
     }
 
     #[inline(always)]
     pub(super) fn next_tag(&mut self, chunk: usize, kind: BlockKind) -> Tag {
         self.generation = self.generation.wrapping_add(1);
-        Tag::new(self.generation, chunk, kind, BlockState::Live)
+        Tag::new(self.generation, chunk, kind, BlockState::Live).with_side(self.lane)
     }
 
     /// Changes who holds a block that is not free, and returns its new body.
@@ -272,25 +307,32 @@ impl<S: Store, T> Heap<S, T> {
     }
 
     /// Makes a held block findable by its payload address.
-    pub fn index(&mut self, address: usize, id: S::Id) {
-        self.cache.index(address, id);
+    pub fn index(&mut self, address: usize, id: S::Id, note: u32) {
+        self.cache.index(address, id, note);
     }
 
-    /// The handle of the block that was indexed under `address`, which it no longer is.
-    pub fn unindex(&mut self, address: usize) -> Option<Result<(S::Id, Tag), Corruption>> {
-        let id = self.cache.unindex(address)?;
+    /// The note and the handle of the block that was indexed under `address`, which it no longer is.
+    pub fn unindex(&mut self, address: usize) -> Option<Unindexed<S::Id>> {
+        let (id, note) = self.cache.unindex(address)?;
         let left_its_buffer = |body: &Body| {
             matches!(body.tag.state(), BlockState::Raw | BlockState::Quarantined)
                 && body.start + S::HEADER == address
         };
-        Some(self.load_if(id, |_, _, body| left_its_buffer(body)).map(|(_, body)| (id, body.tag)))
+        Some((
+            note,
+            self.load_if(id, |_, _, body| left_its_buffer(body)).map(|(_, body)| (id, body.tag)),
+        ))
     }
 
-    /// The largest request that a free block can hold at the default alignment.
-    pub fn largest_free(&self) -> usize {
-        self.bins.largest().saturating_sub(S::HEADER)
+    pub fn granule(&self) -> usize {
+        self.granule
     }
 
+    pub fn key(&self) -> Key {
+        self.cache.key()
+    }
+
+    #[inline(always)]
     pub fn store(&self) -> &S {
         self.cache.store()
     }
@@ -298,7 +340,7 @@ impl<S: Store, T> Heap<S, T> {
     /// The host memory held for bookkeeping, which leaves out inline descriptors.
     pub fn metadata_bytes(&self) -> usize {
         self.cache.heap_bytes()
-            + self.bins.heap_bytes()
+            + self.lanes().map(|(_, bins)| bins.heap_bytes()).sum::<usize>()
             + self.chunks.capacity() * size_of::<Option<Chunk<S::Id, T>>>()
     }
 }

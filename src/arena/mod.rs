@@ -10,12 +10,17 @@ mod check;
 mod chunks;
 mod damage;
 mod heap;
+mod lanes;
 mod offsets;
+#[cfg(feature = "allocator-api2")]
+mod resize;
 mod search;
+mod sweep;
 #[cfg(test)]
 mod tests;
 mod walk;
 
+pub(crate) use bins::bin_of;
 pub(crate) use check::broken;
-pub(crate) use heap::{Heap, MAX_BLOCKS, MAX_REQUEST, Miss, Placed};
+pub(crate) use heap::{Heap, MAX_BLOCKS, MAX_REQUEST, Miss, Placed, block_size};
 pub use offsets::{Arena, ArenaError, Block};

@@ -187,7 +187,7 @@ impl Arena {
 
     /// The largest size that [`alloc`](Self::alloc) would grant now.
     pub fn largest_free_block(&self) -> usize {
-        self.heap.largest_free()
+        self.heap.largest_free(|_| true)
     }
 
     /// The host memory that the arena's own records take.

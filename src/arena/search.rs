@@ -6,6 +6,9 @@ use super::{
 };
 use crate::block::{Body, Links, Store};
 
+/// How many blocks an over-aligned request looks at before it turns to a tail.
+const NEARBY: usize = 64;
+
 /// The bytes to skip at `start`, so that the payload of a block there is aligned.
 pub(super) fn padding<S: Store>(start: usize, align: usize) -> usize {
     start.wrapping_add(S::HEADER).wrapping_neg() & (align - 1)
@@ -16,10 +19,17 @@ impl<S: Store, T> Heap<S, T> {
     ///
     /// Tails come last whatever their size. Placement then does not depend on how far a range has
     /// grown, so a workload that repeats takes the same addresses and needs no more.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn find_last_resort(&mut self, requested: usize) -> Option<u32> {
         let least = requested + S::HEADER;
-        self.bins.scan(least, |_| true).or_else(|| self.find_tail(|node| node.size >= least))
+        self.bins.only_candidate(least).or_else(|| self.search_all(least))
+    }
+
+    #[inline(never)]
+    fn search_all(&mut self, least: usize) -> Option<u32> {
+        self.bins
+            .scan(least, usize::MAX, |_| true)
+            .or_else(|| self.find_tail(|node| node.size >= least))
     }
 
     #[inline]
@@ -44,9 +54,10 @@ impl<S: Store, T> Heap<S, T> {
         let quick = self.bins.closest(size).filter(|&node| fits(self.bins.node(node)));
         quick
             .or_else(|| self.bins.closest(always_fits.min(isize::MAX as usize)))
-            .or_else(|| self.bins.scan(least, fits))
-            // Tails come last here too: see `find_last_resort`.
+            .or_else(|| self.bins.scan(least, NEARBY, fits))
             .or_else(|| self.find_tail(fits))
+            // Aligned requests leave many pads that never fit, so the full walk is put off the longest.
+            .or_else(|| self.bins.scan(least, usize::MAX, fits))
     }
 
     /// Whether `alloc` would find a block.

@@ -1,7 +1,7 @@
 //! The invariant walk finds each thing that it looks for, and damage to the slab is contained.
 
 use super::{Arena, ArenaError, Block, bins::bin_of};
-use crate::block::{BlockId, BlockKind, BlockState, Body, Fault, Links, NOT_FREE, Tag};
+use crate::block::{BlockId, BlockKind, BlockState, Body, Fault, Links, NOT_FREE, Store, Tag};
 
 const UNIT: usize = 1024;
 
@@ -29,10 +29,9 @@ impl Scene {
         cache.save(id, links, body);
     }
 
-    /// Copies one descriptor over another, as a stray write would.
-    fn overwrite(&mut self, target: usize, source: usize) {
-        let cache = &mut self.arena.heap.cache;
-        *cache.record_mut(self.blocks[target].id) = *cache.record_mut(self.blocks[source].id);
+    /// Flips a bit of a descriptor's `node`, as a stray write would. A live block then looks free.
+    fn damage(&mut self, block: usize) {
+        self.arena.heap.store().get(self.blocks[block].id).flip(1, 0);
     }
 
     fn node(&self, block: usize) -> u32 {
@@ -134,7 +133,7 @@ fn the_walk_finds_a_block_that_was_not_counted() {
 #[test]
 fn a_damaged_free_block_is_reported_and_never_handed_out() {
     let mut scene = Scene::new();
-    scene.overwrite(1, 3);
+    scene.damage(1);
     assert_eq!(scene.arena.check().unwrap_err().fault, Fault::FrontGuard);
 
     let Err(ArenaError::Corrupt(found)) = scene.arena.alloc(UNIT) else { panic!("no report") };
@@ -146,7 +145,7 @@ fn a_damaged_free_block_is_reported_and_never_handed_out() {
 #[test]
 fn buddies_do_not_merge_with_a_damaged_block() {
     let mut scene = Scene::new();
-    scene.overwrite(1, 3);
+    scene.damage(1);
     for block in [0, 2, 4] {
         assert_eq!(scene.arena.free(scene.blocks[block]), Ok(()));
     }
@@ -160,7 +159,7 @@ fn a_live_block_that_is_made_to_look_free_is_not_merged() {
     let mut scene = Scene::new();
     let buddy = scene.arena.alloc(UNIT).unwrap();
     assert_eq!(buddy.offset(), UNIT);
-    scene.overwrite(2, 3);
+    scene.damage(2);
     assert_eq!(scene.arena.free(buddy), Ok(()));
     assert!(scene.arena.free(scene.blocks[2]).is_err());
     assert_eq!(scene.arena.largest_free_block(), UNIT);
@@ -171,9 +170,9 @@ fn a_live_block_that_is_made_to_look_free_is_not_merged() {
 fn an_older_copy_of_a_free_descriptor_is_outdated() {
     let mut scene = Scene::new();
     let id = scene.blocks[3].id;
-    let older = *scene.arena.heap.cache.record_mut(id);
+    let (links, body) = scene.arena.heap.cache.load(id).unwrap();
     scene.arena.free(scene.blocks[4]).unwrap();
-    *scene.arena.heap.cache.record_mut(id) = older;
+    scene.arena.heap.cache.save(id, links, body);
 
     let Err(ArenaError::Corrupt(found)) = scene.arena.alloc(2 * UNIT) else { panic!("no report") };
     assert_eq!((found.address, found.fault), (3 * UNIT, Fault::Outdated));
@@ -183,8 +182,8 @@ fn an_older_copy_of_a_free_descriptor_is_outdated() {
 #[test]
 fn a_walk_shows_what_lies_between_damaged_descriptors_as_one_block() {
     let mut scene = Scene::new();
-    scene.overwrite(1, 0);
-    scene.overwrite(3, 0);
+    scene.damage(1);
+    scene.damage(3);
     let blocks = scene.arena.blocks();
     let spans: Vec<_> =
         blocks.iter().map(|it| (it.kind, it.start / UNIT, it.size / UNIT)).collect();

@@ -25,8 +25,8 @@ impl<S: Store, T> Heap<S, T> {
             start: body.start,
             address: body.start + S::HEADER,
             size: body.size,
-            requested: body.requested,
-            generation: body.tag.generation(),
+            requested: if body.tag.is(BlockKind::Free) { 0 } else { body.requested },
+            generation: if body.tag.is(BlockKind::Free) { 0 } else { body.tag.generation() },
             left: at.checked_sub(1).map(|left| bodies[left].start),
             right: bodies.get(at + 1).map(|right| right.start),
         };

@@ -2,7 +2,7 @@
 
 use crate::block::{InlineStore, SlabStore};
 
-/// A kind of memory: [`CpuMemory`], [`DeviceMemory`] or [`OpaqueMemory`].
+/// A kind of memory: [`CpuMemory`], [`PinnedMemory`], [`DeviceMemory`] or [`OpaqueMemory`].
 pub trait Memory: sealed::StoreChoice {}
 
 /// Memory whose blocks each have an address of their own, so that it can stand for them.
@@ -11,6 +11,11 @@ pub trait Addressable: Memory {}
 /// The host reads and writes it directly. Buffers deref to slices; descriptors are inline.
 #[derive(Debug)]
 pub enum CpuMemory {}
+
+/// CPU memory that a device also reaches, in its own time. Descriptors are inline, but buffers do
+/// not deref: access has to wait for the device first.
+#[derive(Debug)]
+pub enum PinnedMemory {}
 
 /// It has addresses that the host must not follow. Descriptors stay on the host.
 #[derive(Debug)]
@@ -22,9 +27,11 @@ pub enum DeviceMemory {}
 pub enum OpaqueMemory {}
 
 impl Memory for CpuMemory {}
+impl Memory for PinnedMemory {}
 impl Memory for DeviceMemory {}
 impl Memory for OpaqueMemory {}
 impl Addressable for CpuMemory {}
+impl Addressable for PinnedMemory {}
 impl Addressable for DeviceMemory {}
 
 pub(super) mod sealed {
@@ -46,6 +53,15 @@ impl sealed::StoreChoice for CpuMemory {
     unsafe fn store() -> InlineStore {
         // SAFETY: the caller promises what `InlineStore` needs.
         unsafe { InlineStore::new() }
+    }
+}
+
+impl sealed::StoreChoice for PinnedMemory {
+    type Store = InlineStore;
+
+    unsafe fn store() -> InlineStore {
+        // SAFETY: to the host this is CPU memory, and a device is given only payloads.
+        unsafe { CpuMemory::store() }
     }
 }
 

@@ -1,32 +1,38 @@
 //! Where a pool's memory comes from.
 //!
-//! [`Host`] gives CPU memory, [`Sim`] gives addresses with no memory behind them, and `Cuda` (with
-//! the `cuda` feature) gives GPU memory. Implement [`Backend`] to pool anything else.
+//! [`Host`] gives CPU memory, [`Sim`] gives addresses with no memory behind them, and with the
+//! `cuda` feature `Cuda` gives GPU memory and `Pinned` page-locked host memory.
+//! Implement [`Backend`] to pool anything else.
 
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 mod error;
 mod host;
+mod keeper;
+mod lazy_box;
 mod memory;
 mod properties;
 mod sim;
 mod span;
 
 #[cfg(feature = "cuda")]
-pub use cuda::Cuda;
+pub use cuda::{Cuda, CudaBuilder, CudaQueue, Pinned, Sharing};
 pub use error::BackendError;
 pub use host::Host;
+pub use keeper::Keeper;
 pub(crate) use memory::sealed::StoreChoice;
-pub use memory::{Addressable, CpuMemory, DeviceMemory, Memory, OpaqueMemory};
+pub use memory::{Addressable, CpuMemory, DeviceMemory, Memory, OpaqueMemory, PinnedMemory};
 pub use properties::{Properties, Ranges};
-pub use sim::{Sim, SimStats};
+pub use sim::{Sim, SimFence, SimStats, SimStream};
 pub use span::{Region, Span};
 
 /// A source of memory, and the few operations on it that a pool needs.
 ///
-/// A backend for a device has one **home stream**: a queue whose work runs in order. The pool hands
-/// a freed block straight to the next request, which is sound because that buffer's work queues up
-/// behind the old one's. Work anywhere else is the backend's to track, in [`Usage`](Self::Usage).
+/// A **stream** is a queue whose work runs in order. Each buffer has a **home stream**, the one that
+/// it was allocated for. The pool hands a freed block straight to that stream's next request, which
+/// is sound because the new buffer's work queues up behind the old one's. A buffer's use on any
+/// other stream is the backend's to track, in [`Usage`](Self::Usage). A backend with one queue, or
+/// none, sets `Stream` and `Usage` to `()`.
 ///
 /// The pool may call any method from any thread. It holds no lock that its fast path needs while
 /// it does, and never passes a size of 0.
@@ -38,8 +44,10 @@ pub use span::{Region, Span};
 ///   likewise. It overlaps no other memory until it is released.
 /// - With [`CpuMemory`], allocated and mapped bytes can be read and written through their
 ///   addresses, from any thread, and their provenance is exposed. Every operation on them has
-///   ended when its method returns.
+///   ended when its method returns. The same holds with [`PinnedMemory`], for which `follow` makes
+///   the host wait, except that uses noted in `Usage` may go on.
 /// - `zero`, `write` and `copy` set every byte of their target when they succeed.
+/// - A fence passes only after the work before it, and [`follow`](Self::follow) orders as it says.
 /// - A method that fails leaves all regions as they were.
 pub unsafe trait Backend: Send + Sync + Sized + 'static {
     /// Whether the host can touch this memory, and whether it has addresses.
@@ -48,7 +56,10 @@ pub unsafe trait Backend: Send + Sync + Sized + 'static {
     /// What the backend keeps with each region, such as a graphics API's buffer object.
     type Handle: Send + Sync + 'static;
 
-    /// A point on the home stream.
+    /// A stream, which this value keeps alive.
+    type Stream: Send + Sync + 'static;
+
+    /// A point on a stream.
     type Fence: Send + 'static;
 
     /// What the backend keeps with each buffer, about its use off the home stream.
@@ -117,7 +128,7 @@ pub unsafe trait Backend: Send + Sync + Sized + 'static {
         Err(NO_RANGES)
     }
 
-    /// Sets the bytes of `target` to zero, in the order of the home stream.
+    /// Sets the bytes of `target` to zero, in the order of its home stream.
     ///
     /// # Safety
     ///
@@ -138,7 +149,8 @@ pub unsafe trait Backend: Send + Sync + Sized + 'static {
     /// `source` is this backend's and initialised, and the lengths are equal.
     unsafe fn read(&self, source: Span<'_, Self>, target: &mut [u8]) -> Result<(), BackendError>;
 
-    /// Copies `source` to `target`. `source` may be another pool's: see [`Span::backend`].
+    /// Copies `source` to `target`, on the target's home stream. `source` may have another home, and
+    /// be another pool's: see [`Span::backend`].
     ///
     /// # Safety
     ///
@@ -149,8 +161,11 @@ pub unsafe trait Backend: Send + Sync + Sized + 'static {
         source: Span<'_, Self>,
     ) -> Result<(), BackendError>;
 
-    /// Marks the work queued on the home stream so far. `None` means that none is pending.
-    fn fence(&self) -> Result<Option<Self::Fence>, BackendError>;
+    /// The stream that a new pool allocates for.
+    fn home_stream(&self) -> Self::Stream;
+
+    /// Marks the work queued on `stream` so far. `None` means that none is pending.
+    fn fence(&self, stream: &Self::Stream) -> Result<Option<Self::Fence>, BackendError>;
 
     /// Whether the work before `fence` has ended. Does not block.
     fn has_passed(&self, fence: &Self::Fence) -> Result<bool, BackendError>;
@@ -158,12 +173,56 @@ pub unsafe trait Backend: Send + Sync + Sized + 'static {
     /// Blocks until the work before `fence` has ended.
     fn wait(&self, fence: &Self::Fence) -> Result<(), BackendError>;
 
-    /// Makes later work on the home stream follow all the work that `usage` has noted. Called on
-    /// every free, so it should be quick when there is none. If it fails, the block is never reused.
+    /// Makes later work on `stream` follow `fence`. By default the host waits.
+    fn follow(&self, stream: &Self::Stream, fence: &Self::Fence) -> Result<(), BackendError> {
+        let _ = stream;
+        self.wait(fence)
+    }
+
+    /// A number that two live streams share only if they are the same queue. Fails for a stream
+    /// that is not this backend's.
+    fn stream_id(&self, stream: &Self::Stream) -> Result<u64, BackendError> {
+        let _ = stream;
+        Ok(0)
+    }
+
+    /// If `stream` means another queue on each thread: the calling thread's, with an id of its own.
+    fn stream_of_this_thread(&self, stream: &Self::Stream) -> Option<Self::Stream> {
+        let _ = stream;
+        None
+    }
+
+    /// Asked before the pool takes or returns memory for `stream`. `false` means that it must not
+    /// return any now, because that could disturb a graph that is being captured.
+    fn may_release(&self, stream: &Self::Stream) -> Result<bool, BackendError> {
+        let _ = stream;
+        Ok(true)
+    }
+
+    /// Whether `usage` has noted nothing. Called on every free, so it should be quick.
     #[inline]
-    fn join(&self, usage: &Self::Usage) -> Result<(), BackendError> {
+    fn is_unused(&self, usage: &Self::Usage) -> bool {
         let _ = usage;
-        Ok(())
+        true
+    }
+
+    /// Notes that the work queued on `stream` so far uses a buffer whose home is another stream.
+    fn note_use(&self, usage: &Self::Usage, stream: &Self::Stream) -> Result<(), BackendError> {
+        let _ = (usage, stream);
+        Err(BackendError::Unsupported("several streams"))
+    }
+
+    /// The ends of all the uses that `usage` has noted, each with the id of its stream. If this
+    /// fails, the buffer's block is never reused.
+    fn fences_of(&self, usage: &Self::Usage) -> Result<Vec<(u64, Self::Fence)>, BackendError> {
+        let _ = usage;
+        Ok(Vec::new())
+    }
+
+    /// Whatever still needs a buffer that is being dropped, such as a graph that was captured with it.
+    fn keeper_of(&self, usage: &Self::Usage) -> Option<std::sync::Arc<Keeper>> {
+        let _ = usage;
+        None
     }
 }
 

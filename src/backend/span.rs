@@ -27,6 +27,7 @@ pub struct Span<'a, B: Backend> {
     pub(crate) backend: &'a B,
     pub(crate) handle: &'a B::Handle,
     pub(crate) usage: &'a B::Usage,
+    pub(crate) stream: &'a B::Stream,
     pub(crate) address: usize,
     pub(crate) size: usize,
 }
@@ -40,10 +41,10 @@ impl<'a, B: Backend> Span<'a, B> {
     /// The same span, for the backend that a wrapping backend passes its calls on to.
     pub fn for_inner<C>(self, inner: impl FnOnce(&'a B) -> &'a C) -> Span<'a, C>
     where
-        C: Backend<Handle = B::Handle, Usage = B::Usage>,
+        C: Backend<Handle = B::Handle, Usage = B::Usage, Stream = B::Stream>,
     {
-        let Self { backend, handle, usage, address, size } = self;
-        Span { backend: inner(backend), handle, usage, address, size }
+        let Self { backend, handle, usage, stream, address, size } = self;
+        Span { backend: inner(backend), handle, usage, stream, address, size }
     }
 
     /// The handle of the region that it lies in.
@@ -54,6 +55,11 @@ impl<'a, B: Backend> Span<'a, B> {
     /// What the backend keeps with the buffer.
     pub fn usage(&self) -> &'a B::Usage {
         self.usage
+    }
+
+    /// The buffer's home stream.
+    pub fn stream(&self) -> &'a B::Stream {
+        self.stream
     }
 
     /// Its first address, or for opaque memory its offset in the region.

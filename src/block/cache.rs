@@ -1,6 +1,6 @@
 //! Guarded access to descriptors, wherever they are kept.
 
-use super::{BlockId, Body, Fault, Links, NOT_FREE, Tag, guard::Key, record::Record};
+use super::{BlockId, Body, Fault, Key, Links, NOT_FREE, Record, Slot, Tag};
 use hashbrown::HashMap;
 
 /// A place to keep descriptors. It stores bytes and checks nothing.
@@ -15,12 +15,8 @@ pub trait Store: Send + 'static {
 
     fn destroy(&mut self, id: Self::Id);
 
-    /// Stores the first record under an id from `create`.
-    fn put(&mut self, id: Self::Id, record: Record<Self::Id>);
-
+    /// The record stays where it is for as long as the id is in use.
     fn get(&self, id: Self::Id) -> &Record<Self::Id>;
-
-    fn get_mut(&mut self, id: Self::Id) -> &mut Record<Self::Id>;
 
     /// Where the block starts, as far as that is known without trusting its descriptor.
     fn presumed_start(&self, id: Self::Id) -> usize;
@@ -36,7 +32,7 @@ pub trait Store: Send + 'static {
 pub struct MetadataCache<S: Store> {
     store: S,
     key: Key,
-    by_address: HashMap<usize, S::Id, ahash::RandomState>,
+    by_address: HashMap<usize, (S::Id, u32), ahash::RandomState>,
 }
 
 impl<S: Store> MetadataCache<S> {
@@ -53,72 +49,60 @@ impl<S: Store> MetadataCache<S> {
     #[inline(always)]
     pub fn load(&self, id: S::Id) -> Result<(Links<S::Id>, Body), Fault> {
         let record = self.store.get(id);
-        let links = self.verify_links(id, record)?;
-        if record.back_guard != self.key.back(id, &record.body) {
-            return Err(Fault::BackGuard);
-        }
-        Ok((links, record.body))
+        Ok((record.links(&self.key, id)?, record.body(&self.key, id)?))
     }
 
     #[inline(always)]
     pub fn load_links(&self, id: S::Id) -> Result<Links<S::Id>, Fault> {
-        self.verify_links(id, self.store.get(id))
-    }
-
-    #[inline(always)]
-    fn verify_links(&self, id: S::Id, record: &Record<S::Id>) -> Result<Links<S::Id>, Fault> {
-        let links = record.links();
-        if record.front_guard != self.key.front(id, &links) {
-            return Err(Fault::FrontGuard);
-        }
-        Ok(links)
+        self.store.get(id).links(&self.key, id)
     }
 
     /// Unverified. A wrong "no" only forgoes a merge, and a "yes" is followed by `load`.
     #[inline(always)]
     pub fn seems_free(&self, id: S::Id) -> bool {
-        self.store.get(id).node != NOT_FREE
+        self.store.get(id).node.get() != NOT_FREE
     }
 
     #[inline(always)]
-    pub fn save(&mut self, id: S::Id, links: Links<S::Id>, body: Body) {
-        let Links { node, left, right } = links;
-        let (front_guard, back_guard) = (self.key.front(id, &links), self.key.back(id, &body));
-        self.store.put(id, Record { front_guard, node, left, right, body, back_guard });
+    pub fn save(&self, id: S::Id, links: Links<S::Id>, body: Body) -> &Record<S::Id> {
+        let record = self.store.get(id);
+        record.set_links(&self.key, id, links);
+        record.set_body(&self.key, id, body);
+        record
     }
 
     /// Changes the links alone, if their guard holds. Damage is thus never signed over.
     #[inline(always)]
-    pub fn relink(
-        &mut self,
-        id: S::Id,
-        change: impl FnOnce(&mut Links<S::Id>),
-    ) -> Result<(), Fault> {
-        let record = self.store.get_mut(id);
-        let mut links = record.links();
-        if record.front_guard != self.key.front(id, &links) {
-            return Err(Fault::FrontGuard);
-        }
+    pub fn relink(&self, id: S::Id, change: impl FnOnce(&mut Links<S::Id>)) -> Result<(), Fault> {
+        let record = self.store.get(id);
+        let mut links = record.links(&self.key, id)?;
         change(&mut links);
-        Links { node: record.node, left: record.left, right: record.right } = links;
-        record.front_guard = self.key.front(id, &links);
+        record.set_links(&self.key, id, links);
         Ok(())
     }
 
     /// Ends a descriptor's life. What is left of it fails both guards.
     #[inline(always)]
     pub fn invalidate(&mut self, id: S::Id) {
-        let record = self.store.get_mut(id);
-        record.front_guard = !record.front_guard;
-        record.body.tag = Tag::INVALID;
+        let record = self.store.get(id);
+        record.front_guard.set(!record.front_guard.get());
+        record.tag.set(Tag::INVALID.0);
         self.store.destroy(id);
     }
 
     /// Makes damage last: the links are no longer kept up, so they must fail even if the stray
     /// write is undone.
-    pub fn condemn(&mut self, id: S::Id) {
-        let record = self.store.get_mut(id);
-        record.front_guard = self.key.front(id, &record.links()) ^ self.key.salt();
+    pub fn condemn(&self, id: S::Id) {
+        let record = self.store.get(id);
+        let wrong = self.key.front(id, &record.unverified_links()) ^ self.key.salt();
+        record.front_guard.set(wrong);
+        // An owner looks only at this one.
+        record.back_guard.set(0);
+    }
+
+    /// What an owner needs to verify and rewrite its half of a descriptor.
+    pub fn key(&self) -> Key {
+        self.key
     }
 
     pub fn presumed_start(&self, id: S::Id) -> usize {
@@ -130,28 +114,23 @@ impl<S: Store> MetadataCache<S> {
         self.key.salt().rotate_left(16)
     }
 
-    /// Makes a block findable by its payload address.
-    pub fn index(&mut self, address: usize, id: S::Id) {
-        self.by_address.insert(address, id);
+    /// Makes a block findable by its payload address, along with a number of the caller's.
+    pub fn index(&mut self, address: usize, id: S::Id, note: u32) {
+        self.by_address.insert(address, (id, note));
     }
 
     /// Finds an indexed block and takes it out of the map. Reads nothing at `address`.
-    pub fn unindex(&mut self, address: usize) -> Option<S::Id> {
+    pub fn unindex(&mut self, address: usize) -> Option<(S::Id, u32)> {
         self.by_address.remove(&address)
     }
 
+    #[inline(always)]
     pub fn store(&self) -> &S {
         &self.store
     }
 
     pub fn heap_bytes(&self) -> usize {
         self.store.heap_bytes() + self.by_address.allocation_size()
-    }
-
-    /// The stored bytes, for tests to damage.
-    #[cfg(test)]
-    pub fn record_mut(&mut self, id: S::Id) -> &mut Record<S::Id> {
-        self.store.get_mut(id)
     }
 }
 
@@ -170,25 +149,15 @@ mod tests {
 
     #[test]
     fn every_flipped_bit_fails_the_guard_of_its_half() {
-        type Flip = fn(&mut Record<u32>, u32);
-        let flips: [(Fault, u32, Flip); 9] = [
-            (Fault::FrontGuard, 32, |r, bit| r.front_guard ^= 1 << bit),
-            (Fault::FrontGuard, 32, |r, bit| r.node ^= 1 << bit),
-            (Fault::FrontGuard, 32, |r, bit| r.left ^= 1 << bit),
-            (Fault::FrontGuard, 32, |r, bit| r.right ^= 1 << bit),
-            (Fault::BackGuard, usize::BITS, |r, bit| r.body.start ^= 1 << bit),
-            (Fault::BackGuard, usize::BITS, |r, bit| r.body.size ^= 1 << bit),
-            (Fault::BackGuard, usize::BITS, |r, bit| r.body.requested ^= 1 << bit),
-            (Fault::BackGuard, 64, |r, bit| r.body.tag.0 ^= 1 << bit),
-            (Fault::BackGuard, 64, |r, bit| r.back_guard ^= 1 << bit),
-        ];
         let mut cache = MetadataCache::new(SlabStore::default());
         let id = saved(&mut cache);
-        for (fault, bits, flip) in flips {
+        let widths = [32, 32, 32, 32, usize::BITS, usize::BITS, usize::BITS, 64, 64];
+        for (field, bits) in widths.into_iter().enumerate() {
+            let fault = if field < 4 { Fault::FrontGuard } else { Fault::BackGuard };
             for bit in 0..bits {
-                flip(cache.record_mut(id), bit);
-                assert_eq!(cache.load(id), Err(fault), "bit {bit}");
-                flip(cache.record_mut(id), bit);
+                cache.store.get(id).flip(field, bit);
+                assert_eq!(cache.load(id), Err(fault), "field {field}, bit {bit}");
+                cache.store.get(id).flip(field, bit);
                 assert_eq!(cache.load(id), Ok((LINKS, Body::free(2, 4096, 512))));
             }
         }
@@ -197,25 +166,19 @@ mod tests {
     #[test]
     fn each_half_fails_in_another_slot_or_arena() {
         let mut cache = MetadataCache::new(SlabStore::default());
-        let (original, other) = (saved(&mut cache), saved(&mut cache));
-        let copy = *cache.record_mut(original);
-
-        cache.record_mut(other).back_guard = copy.back_guard;
-        assert_eq!(cache.load(other), Err(Fault::BackGuard));
-        *cache.record_mut(other) = copy;
-        assert_eq!(cache.load(other), Err(Fault::FrontGuard));
-
-        let mut stranger = MetadataCache::new(SlabStore::default());
-        assert_eq!(saved(&mut stranger), original);
-        *stranger.record_mut(original) = copy;
-        assert_eq!(stranger.load(original), Err(Fault::FrontGuard));
+        let id = saved(&mut cache);
+        let record = cache.store.get(id);
+        for (key, slot) in [(cache.key, id + 1), (Key::random(), id)] {
+            assert_eq!(record.links(&key, slot), Err(Fault::FrontGuard));
+            assert_eq!(record.body(&key, slot), Err(Fault::BackGuard));
+        }
     }
 
     #[test]
     fn relinking_does_not_sign_over_damage() {
         let mut cache = MetadataCache::new(SlabStore::default());
         let id = saved(&mut cache);
-        cache.record_mut(id).right = 9;
+        cache.store.get(id).right.set(9);
         assert_eq!(cache.relink(id, |links| links.left = 1), Err(Fault::FrontGuard));
         assert_eq!(cache.load_links(id), Err(Fault::FrontGuard));
     }
@@ -224,9 +187,9 @@ mod tests {
     fn a_condemned_descriptor_stays_bad_when_the_damage_is_undone() {
         let mut cache = MetadataCache::new(SlabStore::default());
         let id = saved(&mut cache);
-        cache.record_mut(id).left ^= 1;
+        cache.store.get(id).left.update(|it| it ^ 1);
         cache.condemn(id);
-        cache.record_mut(id).left ^= 1;
+        cache.store.get(id).left.update(|it| it ^ 1);
         assert_eq!(cache.load(id), Err(Fault::FrontGuard));
     }
 

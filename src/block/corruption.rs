@@ -24,6 +24,9 @@ pub enum Fault {
     /// The guards hold, but for an earlier state of the block.
     #[error("its descriptor was replaced by an older copy")]
     Outdated,
+    /// It was freed while it was not live.
+    #[error("it was freed twice")]
+    DoubleFree,
     /// The invariant walk found the allocator's own records at odds. This is a bug in this crate.
     #[error("{0}")]
     Invariant(&'static str),

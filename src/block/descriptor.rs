@@ -26,8 +26,13 @@ pub enum BlockState {
     Live,
     /// Whoever took its address with `into_raw`.
     Raw,
-    /// The device: it is freed, and goes back to the backend once its fence has passed.
+    /// The device: it is freed, but work on another stream may still use it, or it is to go back to
+    /// the backend once its fence has passed.
     Fenced,
+    /// A thread's cache: it is freed, and kept for that thread's next request.
+    Cached,
+    /// A graph: its buffer was dropped, but launches still use it.
+    HeldByGraph,
 }
 
 /// A copy of one block's descriptor.

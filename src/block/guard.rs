@@ -7,7 +7,14 @@
 use super::{BlockId, Body, Links};
 
 /// One arena's secret.
-pub struct Key([u64; 8]);
+#[derive(Clone, Copy)]
+pub struct Key([u64; 6]);
+
+impl std::fmt::Debug for Key {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Key")
+    }
+}
 
 impl Key {
     pub fn random() -> Self {
@@ -31,14 +38,15 @@ impl Key {
     #[inline(always)]
     pub fn back<I: BlockId>(&self, id: I, body: &Body) -> u64 {
         let key = &self.0;
-        let place = fold(body.start as u64 ^ key[4], body.size as u64 ^ key[5]);
-        let owner = fold(body.requested as u64 ^ key[6], body.tag.0 ^ key[7]);
-        (place ^ owner).wrapping_add(id.bits())
+        // One product does for four fields: a change to any one of them changes a factor.
+        let place = body.start as u64 ^ (body.size as u64).rotate_left(29);
+        let owner = body.tag.0 ^ (body.requested as u64).rotate_left(13);
+        fold(place ^ key[4], owner ^ key[5]).wrapping_add(id.bits())
     }
 
     /// A secret that is never zero.
     pub fn salt(&self) -> u32 {
-        fold(self.0[0], self.0[7]) as u32 | 1
+        fold(self.0[0], self.0[5]) as u32 | 1
     }
 }
 

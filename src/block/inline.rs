@@ -1,6 +1,6 @@
 //! Descriptors kept in CPU memory, just before their payloads.
 
-use super::{Store, record::Record};
+use super::{Record, Store};
 use std::ptr;
 
 /// An id is the block's own address.
@@ -33,23 +33,10 @@ impl Store for InlineStore {
     fn destroy(&mut self, _id: usize) {}
 
     #[inline(always)]
-    fn put(&mut self, id: usize, record: Record<usize>) {
-        // SAFETY: `id` is a block's start (see `new`). The old bytes may be uninitialised, so they
-        // are overwritten without making a reference to them.
-        unsafe { ptr::with_exposed_provenance_mut::<Record<usize>>(id).write(record) }
-    }
-
-    #[inline(always)]
     fn get(&self, id: usize) -> &Record<usize> {
-        // SAFETY: `id` is a block's start (see `new`), `put` has initialised it, and any bits are a
-        // valid record.
+        // SAFETY: `id` is a block's start (see `new`), and any bits are a valid record. A new one is
+        // written whole before it is read.
         unsafe { &*ptr::with_exposed_provenance(id) }
-    }
-
-    #[inline(always)]
-    fn get_mut(&mut self, id: usize) -> &mut Record<usize> {
-        // SAFETY: as in `get`; and `&mut self` rules out any other reference to a record.
-        unsafe { &mut *ptr::with_exposed_provenance_mut(id) }
     }
 
     fn presumed_start(&self, id: usize) -> usize {

@@ -8,6 +8,7 @@ mod cache;
 mod corruption;
 mod descriptor;
 mod guard;
+mod id;
 #[allow(unsafe_code)]
 mod inline;
 mod record;
@@ -16,6 +17,8 @@ mod slab;
 pub(crate) use cache::{MetadataCache, Store};
 pub use corruption::{Corruption, Fault};
 pub use descriptor::{BlockKind, BlockState, Descriptor};
+pub(crate) use guard::Key;
+pub(crate) use id::{BlockId, Slot};
 pub(crate) use inline::InlineStore;
-pub(crate) use record::{BlockId, Body, Links, NOT_FREE, Tag};
+pub(crate) use record::{Body, Links, NOT_FREE, Record, Tag};
 pub(crate) use slab::SlabStore;

@@ -1,13 +1,15 @@
 //! Descriptors kept on the host, for memory that the host must not touch.
 
-use super::{Store, Tag, record::Record};
+use super::{Record, Store, Tag};
+use std::sync::Arc;
 
 const SEGMENT: usize = 256;
 
 /// Slots in fixed segments, so that a descriptor never moves and growth copies none.
 #[derive(Debug, Default)]
 pub struct SlabStore {
-    segments: Vec<Box<[Record<u32>; SEGMENT]>>,
+    /// Not boxes, which would claim sole access to records that owners point at.
+    segments: Vec<Arc<[Record<u32>; SEGMENT]>>,
     vacant: Vec<u32>,
 }
 
@@ -16,13 +18,13 @@ impl SlabStore {
     #[inline(always)]
     pub fn has(&self, id: u32, tag: Tag) -> bool {
         let segment = self.segments.get(id as usize / SEGMENT);
-        segment.is_some_and(|slots| slots[id as usize % SEGMENT].body.tag == tag)
+        segment.is_some_and(|slots| slots[id as usize % SEGMENT].tag.get() == tag.0)
     }
 
     #[cold]
     fn add_segment(&mut self) -> u32 {
         let first = u32::try_from(self.segments.len() * SEGMENT).expect("blocks are limited");
-        self.segments.push(Box::new([Record::VACANT; SEGMENT]));
+        self.segments.push(Arc::new(std::array::from_fn(|_| Record::vacant())));
         self.vacant.extend((first + 1..first + SEGMENT as u32).rev());
         first
     }
@@ -43,22 +45,12 @@ impl Store for SlabStore {
     }
 
     #[inline(always)]
-    fn put(&mut self, id: u32, record: Record<u32>) {
-        *self.get_mut(id) = record;
-    }
-
-    #[inline(always)]
     fn get(&self, id: u32) -> &Record<u32> {
         &self.segments[id as usize / SEGMENT][id as usize % SEGMENT]
     }
 
-    #[inline(always)]
-    fn get_mut(&mut self, id: u32) -> &mut Record<u32> {
-        &mut self.segments[id as usize / SEGMENT][id as usize % SEGMENT]
-    }
-
     fn presumed_start(&self, id: u32) -> usize {
-        self.get(id).body.start
+        self.get(id).start.get()
     }
 
     fn heap_bytes(&self) -> usize {

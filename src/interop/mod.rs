@@ -1,3 +1,6 @@
-//! Other crates' traits for our buffers.
+//! Other crates' traits for our pools and buffers.
 
+#[cfg(feature = "allocator-api2")]
+mod allocator;
+#[cfg(feature = "cuda")]
 pub mod cudarc;

@@ -4,138 +4,229 @@ use super::{
     Error,
     core::Request,
     holder::Holder,
-    state::{Grant, IdOf, StoreOf},
+    state::{Grant, Held, IdOf, StoreOf},
+    streams::{Lane, Role},
 };
 use crate::{
     arena::MAX_REQUEST,
     backend::{Backend, Span},
-    block::{BlockId, BlockKind, Store, Tag},
+    block::{BlockId, BlockKind, BlockState, Record, Store, Tag},
 };
 use std::{mem::ManuallyDrop, ptr::NonNull};
 
-/// A live block, or no block for an empty buffer. Either way it keeps the pool alive.
+/// A live block, or no block for an empty buffer. Either way it is a holder of its pool and its lane.
 pub(crate) struct Allocation<B: Backend> {
-    pub(super) holder: Holder<B>,
-    handle: NonNull<B::Handle>,
-    pub(crate) address: usize,
-    pub(super) tag: Tag,
-    pub(super) id: IdOf<B>,
+    home: NonNull<Lane<B>>,
+    pub(super) block: Held<B>,
     pub(crate) usage: B::Usage,
 }
 
-// SAFETY: `handle` acts as a shared reference to a `Sync` value; the other fields are `Send`.
+// SAFETY: `home` acts as an `Arc` of a lane, which is `Send` and `Sync`, as the other fields are.
 unsafe impl<B: Backend> Send for Allocation<B> {}
-// SAFETY: likewise, and the other fields are `Sync`.
+// SAFETY: as above.
 unsafe impl<B: Backend> Sync for Allocation<B> {}
 
 impl<B: Backend> Allocation<B> {
-    /// Room for `len` elements of `T`, aligned for them and to `align`, a power of two.
+    /// Room for `len` elements of `T`, aligned for them and to `align`, a power of two; and its address.
     #[inline(always)]
-    pub(super) fn new<T>(pool: &Holder<B>, len: usize, align: usize) -> Result<Self, Error> {
+    pub(super) fn new<T>(lane: &Lane<B>, len: usize, align: usize) -> Result<(Self, usize), Error> {
         let align = align.max(align_of::<T>());
-        let size = match len.checked_mul(size_of::<T>()) {
-            Some(size @ 1..=MAX_REQUEST) => size,
-            Some(0) => return Ok(Self::empty(pool, align)),
-            _ => return Err(Error::TooLarge { len, element_size: size_of::<T>() }),
+        let size = len.checked_mul(size_of::<T>()).filter(|size| (1..=MAX_REQUEST).contains(size));
+        let quick =
+            size.and_then(|size| lane.pool.core().alloc_quickly(lane, Request { size, align }));
+        // Apart, so that the quick way's result stays in registers.
+        let Grant { home, block, address } = match quick {
+            Some(grant) => grant,
+            None => Self::grant_slowly(lane, len, size_of::<T>(), align)?,
         };
-        let Grant { block, handle } = pool.core().alloc(Request { size, align })?;
-        // SAFETY: the grant has counted a holder.
-        let holder = unsafe { pool.another() };
-        let usage = B::Usage::default();
-        Ok(Self { holder, handle, address: block.address, tag: block.tag, id: block.id, usage })
+        Ok((Self { home, block, usage: B::Usage::default() }, address))
     }
 
     #[cold]
-    fn empty(pool: &Holder<B>, align: usize) -> Self {
-        let core = pool.core();
-        core.state.lock().holders += 1;
+    #[inline(never)]
+    fn grant_slowly(
+        lane: &Lane<B>,
+        len: usize,
+        element_size: usize,
+        align: usize,
+    ) -> Result<Grant<B>, Error> {
+        match len.checked_mul(element_size) {
+            Some(size @ 1..=MAX_REQUEST) => {
+                lane.pool.core().alloc_slowly(lane, Request { size, align })
+            }
+            Some(0) => Ok(Self::empty(lane, align)),
+            _ => Err(Error::TooLarge { len, element_size }),
+        }
+    }
+
+    fn empty(lane: &Lane<B>, align: usize) -> Grant<B> {
+        let core = lane.pool.core();
+        let mut state = core.state.lock();
+        state.holders += 1;
+        lane.count_holder(1);
         // An empty slice still needs an aligned address that is not null.
         let is_cpu = StoreOf::<B>::HEADER > 0;
-        Self {
-            // SAFETY: counted just above.
-            holder: unsafe { pool.another() },
-            handle: NonNull::dangling(),
+        Grant {
+            home: lane.into(),
+            block: Held { record: NonNull::dangling(), tag: Tag::INVALID, id: BlockId::NONE },
             address: if is_cpu { align.max(core.config.backend.alignment) } else { 0 },
-            tag: Tag::INVALID,
-            id: BlockId::NONE,
-            usage: B::Usage::default(),
         }
+    }
+
+    /// # Safety
+    ///
+    /// `block` is live, is counted as a holder of `home` and its pool, and has no other owner.
+    pub(super) unsafe fn from_parts(home: &Lane<B>, block: Held<B>) -> Self {
+        Self { home: home.into(), block, usage: B::Usage::default() }
+    }
+
+    #[inline(always)]
+    pub(super) fn home(&self) -> &Lane<B> {
+        // SAFETY: a lane is kept while it has holders, and so is the pool that keeps it.
+        unsafe { self.home.as_ref() }
     }
 
     #[inline(always)]
     pub(crate) fn backend(&self) -> &B {
-        &self.holder.core().source.backend
+        &self.home().pool.core().source.backend
     }
 
-    pub(super) fn has_block(&self) -> bool {
-        self.tag != Tag::INVALID
+    #[inline(always)]
+    pub(crate) fn stream(&self) -> &B::Stream {
+        &self.home().stream
+    }
+
+    pub(crate) fn has_block(&self) -> bool {
+        self.block.tag != Tag::INVALID
     }
 
     pub(super) fn handle(&self) -> Option<&B::Handle> {
-        if !self.has_block() {
-            return None;
-        }
+        let handle = self.has_block().then(|| match size_of::<B::Handle>() {
+            0 => NonNull::dangling(),
+            _ => {
+                let state = self.home().pool.core().state.lock();
+                NonNull::from(&state.heap.chunk(self.block.tag.chunk()).data.region.handle)
+            }
+        });
         // SAFETY: a chunk stays in the pool, and its region in place, while a block in it is live.
-        Some(unsafe { self.handle.as_ref() })
+        handle.map(|handle| unsafe { handle.as_ref() })
     }
 
     /// `size` bytes at `address`, within this block; `None` if that is no bytes.
     pub(super) fn span(&self, address: usize, size: usize) -> Option<Span<'_, B>> {
         let handle = self.handle().filter(|_| size > 0)?;
-        Some(Span { backend: self.backend(), handle, usage: &self.usage, address, size })
+        let (backend, usage, stream) = (self.backend(), &self.usage, self.stream());
+        Some(Span { backend, handle, usage, stream, address, size })
     }
 
-    /// Frees the block like `Drop`, and says what went wrong.
+    /// Notes that the work queued on `lane`'s stream so far uses this block.
+    pub(super) fn record_use(&self, lane: &Lane<B>) -> Result<(), Error> {
+        let backend = &lane.pool.core().source.backend;
+        let own = backend.stream_of_this_thread(&lane.stream);
+        let stream = own.as_ref().unwrap_or(&lane.stream);
+        let is_home = self.backend().stream_id(stream) == Ok(self.home().stream_id);
+        if self.has_block() && (!is_home || lane.is_private()) {
+            self.backend().note_use(&self.usage, stream)?;
+        }
+        Ok(())
+    }
+
+    /// Frees the block past the thread's cache, so that its buddies are verified too.
     pub(super) fn free(self) -> Result<(), Error> {
         let mut this = ManuallyDrop::new(self);
-        let joined = this.backend().join(&this.usage);
-        // SAFETY: `usage` is the one field that needs dropping, and `this` is not used afterwards.
-        let freed = unsafe {
-            std::ptr::drop_in_place(&raw mut this.usage);
-            Self::free_slowly(&this.holder, this.id, this.tag, joined.is_ok())
-        };
-        joined?;
-        freed
+        // SAFETY: `this` is never dropped, and what this leaves in `usage` holds nothing.
+        unsafe { Self::free_slowly(this.home, this.block, std::mem::take(&mut this.usage)) }
     }
 
     /// # Safety
     ///
-    /// Neither the holder nor the block is used again.
+    /// The arguments are the fields of an allocation that is not used again.
     #[cold]
     #[inline(never)]
     unsafe fn free_slowly(
-        holder: &Holder<B>,
-        id: IdOf<B>,
-        tag: Tag,
-        ordered: bool,
+        lane: NonNull<Lane<B>>,
+        block: Held<B>,
+        usage: B::Usage,
     ) -> Result<(), Error> {
-        let freed = if tag == Tag::INVALID { Ok(()) } else { holder.core().free(id, tag, ordered) };
-        // SAFETY: the caller's promise.
-        unsafe { holder.leave() };
-        Ok(freed?)
-    }
-}
-
-impl<B: Backend> Drop for Allocation<B> {
-    #[inline]
-    fn drop(&mut self) {
-        let ordered = self.backend().join(&self.usage).is_ok();
-        if std::mem::needs_drop::<B::Usage>() {
-            // It may hold the backend's resources, and the backend may go with this holder.
-            self.usage = B::Usage::default();
+        // SAFETY: the allocation's unit keeps the lane.
+        let home = unsafe { lane.as_ref() };
+        let core = home.pool.core();
+        let (backend, mut freed) = (&core.source.backend, Ok(()));
+        if block.tag != Tag::INVALID {
+            if let Some(keeper) = backend.keeper_of(&usage) {
+                let Held { id, tag, .. } = block;
+                let kept = core.state.lock().heap.set_state(id, tag, BlockState::HeldByGraph);
+                let block = Held { tag: kept.map_or(tag, |body| body.tag), ..block };
+                keeper.keep(Box::new(Self { home: lane, block, usage }));
+                return Ok(());
+            }
+            freed = core.free(home, block, backend.fences_of(&usage));
         }
-        if !(ordered && self.tag.is(BlockKind::Arena)) {
-            // SAFETY: this is the last use of both.
-            _ = unsafe { Self::free_slowly(&self.holder, self.id, self.tag, ordered) };
+        // It may hold the backend's resources, and the backend may go with this holder.
+        drop(usage);
+        // SAFETY: the lock is this pool's, and the rest is the caller's promise.
+        unsafe { Holder::leave_lane(lane, core.state.lock()) };
+        freed
+    }
+
+    /// For an `Arena` block that no other stream has used. The arguments come one by one, so that
+    /// they stay in registers.
+    ///
+    /// # Safety
+    ///
+    /// As for `free_slowly`.
+    #[inline(never)]
+    unsafe fn free_quickly(
+        lane: NonNull<Lane<B>>,
+        record: NonNull<Record<IdOf<B>>>,
+        tag: Tag,
+        id: IdOf<B>,
+    ) {
+        // SAFETY: the allocation's unit keeps the lane.
+        let (home, block) = (unsafe { lane.as_ref() }, Held::<B> { record, tag, id });
+        let core = home.pool.core();
+        // Once the cache has the block, the pool may go at any moment; the thread's record stays.
+        let local = home.pool.local();
+        // SAFETY: the block is still live. The cache verifies what this only peeks at.
+        let is_small = unsafe { block.record() }.unverified_requested() <= core.config.small_limit;
+        let index = home.index;
+        if is_small
+            && matches!(home.role, Role::Ordinary)
+            && let Some(local) = &local
+            && local.try_cache(|cache| cache.put(index, block, local.bypass_from())) == Some(true)
+        {
             return;
         }
-        let core = self.holder.core();
-        let mut state = core.free_ordinary(self.id, self.tag);
+
+        let mut state = core.state.lock();
+        if let Some(local) = &local {
+            local.settle(&mut state);
+        }
+        let freed = state.free(index, id, tag);
+        if is_small && let Some((size, local)) = freed.zip(local) {
+            local.cache_locked(&mut state, |cache, state| cache.make_room(state, size));
+        }
         if state.heap.has_unreported_damage() {
             core.report_damage(state);
             state = core.state.lock();
         }
-        // SAFETY: the lock is this pool's, and this is the holder's last use.
-        unsafe { self.holder.leave_locked(state) }
+        // SAFETY: the lock is this pool's, and this is the last use.
+        unsafe { Holder::leave_lane(lane, state) }
+    }
+}
+
+impl<B: Backend> Drop for Allocation<B> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let (Held { record, tag, id }, usage) = (self.block, std::mem::take(&mut self.usage));
+        // SAFETY: this is the last use.
+        unsafe {
+            if tag.is(BlockKind::Arena) && self.backend().is_unused(&usage) {
+                drop(usage);
+                Self::free_quickly(self.home, record, tag, id);
+            } else {
+                _ = Self::free_slowly(self.home, self.block, usage);
+            }
+        }
     }
 }

@@ -1,6 +1,9 @@
 //! A pool's settings.
 
-use super::{Error, Pool};
+use super::{
+    Error, Pool,
+    threads::{MAX_CACHED_SIZE, ThreadSettings},
+};
 use crate::{
     arena::MAX_REQUEST,
     backend::{Backend, Properties, Ranges, StoreChoice},
@@ -30,6 +33,9 @@ pub struct PoolBuilder<B> {
     first_chunk_size: Option<usize>,
     chunk_size: Option<usize>,
     huge_threshold: Option<usize>,
+    thread_cache: usize,
+    cached_size_limit: usize,
+    per_thread: ThreadSettings,
     on_corruption: CorruptionHandler,
 }
 
@@ -43,6 +49,13 @@ pub(super) struct Config {
     pub first_chunk_size: usize,
     pub chunk_size: usize,
     pub huge_threshold: usize,
+    /// The bound on each thread's cache.
+    pub thread_cache: usize,
+    /// Requests up to this size are small: they go through thread caches.
+    pub small_limit: usize,
+    /// Whether small requests start out with memory of their own.
+    pub separates_small: bool,
+    pub per_thread: ThreadSettings,
 }
 
 impl<B: Backend> PoolBuilder<B> {
@@ -54,6 +67,9 @@ impl<B: Backend> PoolBuilder<B> {
             first_chunk_size: None,
             chunk_size: None,
             huge_threshold: None,
+            thread_cache: 32 << 20,
+            cached_size_limit: 64 << 10,
+            per_thread: ThreadSettings { reuse: true, bypass_threshold: None },
             on_corruption: Box::new(|found| {
                 _ = writeln!(std::io::stderr(), "device-buddy: {found}")
             }),
@@ -93,6 +109,31 @@ impl<B: Backend> PoolBuilder<B> {
         self
     }
 
+    /// The most that each thread keeps of what it has freed, for its own next requests. 32 MiB by
+    /// default; 0 turns the caches off.
+    pub fn thread_cache(mut self, bytes: usize) -> Self {
+        self.thread_cache = bytes;
+        self
+    }
+
+    /// The largest request that thread caches serve: 64 KiB by default, and at most 16 MiB.
+    pub fn cached_size_limit(mut self, bytes: usize) -> Self {
+        self.cached_size_limit = bytes;
+        self
+    }
+
+    /// The default for [`Pool::set_thread_reuse`]; on unless set.
+    pub fn reuse(mut self, reuse: bool) -> Self {
+        self.per_thread.reuse = reuse;
+        self
+    }
+
+    /// The default for [`Pool::set_thread_bypass_threshold`]; none unless set.
+    pub fn bypass_threshold(mut self, bytes: usize) -> Self {
+        self.per_thread.bypass_threshold = Some(bytes);
+        self
+    }
+
     /// Calls `handler` once for each damaged descriptor, as soon as it is found. This is how damage
     /// that a buffer's `Drop` finds gets reported. By default a line goes to standard error.
     ///
@@ -122,10 +163,28 @@ impl<B: Backend> PoolBuilder<B> {
             return Err(Error::Config("a chunk size is 0, or more than any memory holds"));
         }
         let huge_threshold = self.huge_threshold.unwrap_or(huge_threshold);
-        let limit = self.limit;
-        let config =
-            Config { backend, ranges, limit, first_chunk_size, chunk_size, huge_threshold };
-        Ok(Pool::from_parts(self.backend, config, self.on_corruption))
+        if self.cached_size_limit > MAX_CACHED_SIZE {
+            return Err(Error::Config("thread caches serve requests of at most 16 MiB"));
+        }
+        let small_limit = if self.thread_cache == 0 { 0 } else { self.cached_size_limit };
+        // Not where one more page would matter, nor where the user has said how to grow.
+        let separates_small = small_limit > 0
+            && self.limit.unwrap_or(usize::MAX).min(backend.capacity) >= 256 << 20
+            && self.chunk_size.or(self.first_chunk_size).is_none();
+        let Self { limit, thread_cache, per_thread, .. } = self;
+        let config = Config {
+            backend,
+            ranges,
+            limit,
+            first_chunk_size,
+            chunk_size,
+            huge_threshold,
+            thread_cache,
+            small_limit,
+            separates_small,
+            per_thread,
+        };
+        Pool::from_parts(self.backend, config, self.on_corruption)
     }
 }
 
@@ -155,6 +214,7 @@ impl<B> fmt::Debug for PoolBuilder<B> {
             .field("first_chunk_size", &self.first_chunk_size)
             .field("chunk_size", &self.chunk_size)
             .field("huge_threshold", &self.huge_threshold)
+            .field("thread_cache", &self.thread_cache)
             .finish_non_exhaustive()
     }
 }

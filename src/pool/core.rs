@@ -1,18 +1,23 @@
-//! The shared heart of a pool, and its fast paths.
+//! The shared heart of a pool, and the fast path of an allocation.
 
 use super::{
     Error,
     builder::{Config, CorruptionHandler},
     source::Source,
-    state::{Grant, IdOf, State},
+    state::{Grant, State, StoreOf},
+    streams::{Lane, Role, Seals, Side},
+    threads::Local,
 };
 use crate::{
-    arena::{Heap, MAX_BLOCKS, Miss},
+    arena::{Heap, MAX_BLOCKS, block_size},
     backend::{Backend, StoreChoice},
-    block::{BlockKind, BlockState, Corruption, Tag},
-    sync::{Mutex, MutexGuard},
+    block::Corruption,
+    sync::{BriefGuard, BriefLock, Mutex},
 };
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::atomic::{AtomicU64, Ordering},
+};
 
 /// A size and an alignment, each from 1 to `MAX_REQUEST`; the alignment is a power of two.
 #[derive(Clone, Copy)]
@@ -23,114 +28,127 @@ pub(super) struct Request {
 
 /// No backend call and no user code runs under `state`. `growth` is taken before it, never after.
 pub(super) struct Core<B: Backend> {
-    pub state: Mutex<State<B>>,
-    /// Held while the pool grows or trims. Only its holder raises the reserved bytes, so room that
-    /// it has seen under the limit is still there when the backend answers.
-    pub growth: Mutex<()>,
+    pub state: OwnLines<BriefLock<State<B>>>,
+    /// Held while the pool grows, trims or moves blocks between streams. Only its holder raises the
+    /// reserved bytes, so room that it has seen under the limit is still there when the backend answers.
+    pub growth: Mutex<Seals<B>>,
     pub source: Source<B>,
     pub config: Config,
+    /// Never 0, and never that of another pool.
+    pub id: u64,
     on_corruption: CorruptionHandler,
+}
+
+/// Keeps what threads write off the cache lines that cached allocations only read.
+#[derive(Default)]
+#[repr(align(128))]
+pub(super) struct OwnLines<T>(T);
+
+impl<T> std::ops::Deref for OwnLines<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.0
+    }
 }
 
 impl<B: Backend> Core<B> {
     pub fn new(backend: B, config: Config, on_corruption: CorruptionHandler) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         // SAFETY: the heap gets only this backend's memory, which leaves the heap before it is
-        // returned. Its handles are those of buffers and indexed raw blocks, each freed once.
+        // returned. Its handles are those of blocks that are not free, each freed once.
         let store = unsafe { B::Memory::store() };
+        let small_side = if config.separates_small { Side::Small } else { Side::Main };
+        let state = State::new(Heap::new(store, config.backend.alignment), small_side);
         Self {
-            state: Mutex::new(State::new(Heap::new(store, config.backend.alignment))),
-            growth: Mutex::new(()),
+            state: OwnLines(BriefLock::new(state)),
+            growth: Mutex::default(),
             source: Source::new(backend),
             config,
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             on_corruption,
         }
     }
 
+    /// The thread's cache, then the stream's free blocks.
     #[inline(always)]
-    pub fn alloc(&self, request: Request) -> Result<Grant<B>, Error> {
-        let mut state = self.state.lock();
-        if state.fenced.is_empty()
-            && state.holders < MAX_BLOCKS
-            && let Ok(block) = state.heap.alloc(request.size, request.align)
-        {
-            let grant = state.grant(block, request.size);
-            if state.heap.has_unreported_damage() {
-                self.report_damage(state);
-            }
-            return Ok(grant);
+    pub fn alloc_quickly(&self, lane: &Lane<B>, request: Request) -> Option<Grant<B>> {
+        let local = lane.pool.local()?;
+        let lane = match lane.role {
+            Role::Ordinary => lane,
+            Role::PerThread => local.own_lane(lane).ok()?,
+            Role::Private { .. } => return None,
+        };
+        if request.size >= local.bypass_from() {
+            return None;
         }
-        drop(state);
-        self.alloc_slowly(request)
+        if request.size <= self.config.small_limit && request.align <= self.config.backend.alignment
+        {
+            let size = block_size::<StoreOf<B>>(request.size, self.config.backend.alignment);
+            let cached = local.try_cache(|cache| cache.take(lane.index, size, request.size));
+            if let Some((block, address)) = cached.flatten() {
+                return Some(Grant { home: lane.into(), block, address });
+            }
+        }
+        self.alloc_locked(lane, &local, request)
     }
 
+    /// Everything else.
     #[cold]
     #[inline(never)]
-    fn alloc_slowly(&self, request: Request) -> Result<Grant<B>, Error> {
-        // A thread that is growing does this too, and a request that fits must not wait for it.
-        if let Some(_growth) = self.growth.try_lock() {
-            self.release_passed();
-        }
-        let outcome = self
-            .take_free_block(request)
-            .transpose()
-            .unwrap_or_else(|| self.grow_and_alloc(request));
-        self.report_damage(self.state.lock());
-        outcome
-    }
-
-    /// Damaged blocks on the way are set aside, for the caller to report.
-    pub fn take_free_block(&self, request: Request) -> Result<Option<Grant<B>>, Error> {
-        let mut state = self.state.lock();
-        if state.holders >= MAX_BLOCKS {
-            return Err(Error::TooManyBlocks);
-        }
-        loop {
-            match state.heap.alloc(request.size, request.align) {
-                Ok(block) => return Ok(Some(state.grant(block, request.size))),
-                Err(Miss::NoFit) => return Ok(None),
-                Err(Miss::Corrupt(_)) => {}
+    pub fn alloc_slowly(&self, lane: &Lane<B>, request: Request) -> Result<Grant<B>, Error> {
+        match (&lane.role, lane.pool.local()) {
+            (Role::PerThread, Some(local)) => self.serve(local.own_lane(lane)?, request),
+            // The thread's record is gone, but its stream is still not that of other exiting threads.
+            (Role::PerThread, None) => {
+                self.serve(lane.on_this_thread()?.as_deref().unwrap_or(lane), request)
             }
+            _ => self.serve(lane, request),
         }
     }
 
-    /// Frees an ordinary block, and hands on the lock. Any damage is left to be reported.
     #[inline(always)]
-    pub fn free_ordinary(&self, id: IdOf<B>, tag: Tag) -> MutexGuard<'_, State<B>> {
+    fn alloc_locked(
+        &self,
+        lane: &Lane<B>,
+        local: &Local<'_, B>,
+        request: Request,
+    ) -> Option<Grant<B>> {
         let mut state = self.state.lock();
-        if let Ok(block) = state.heap.free(id, tag) {
-            state.count_free(&block);
+        let (side, size) = local.cache_locked(&mut state, |cache, state| {
+            let size = state.heap.block_size(request.size);
+            if request.size > self.config.small_limit {
+                return (Side::Main, size);
+            }
+            let roomy = cache.size_after_miss(state, lane.index, size);
+            // Not where memory is tight enough for small blocks to share it.
+            (state.small_side, if state.small_side == Side::Small { roomy } else { size })
+        });
+        if state.has_returning || state.holders >= MAX_BLOCKS {
+            return None;
         }
-        state
-    }
-
-    /// Frees a block of any kind. `ordered` says that all work on it precedes the home stream's next.
-    pub fn free(&self, id: IdOf<B>, tag: Tag, ordered: bool) -> Result<(), Corruption> {
-        let mut state;
-        if !ordered {
-            state = self.state.lock();
-            state.has_unordered_work = true;
-            _ = state.heap.set_state(id, tag, BlockState::Quarantined);
-        } else if tag.is(BlockKind::Huge) {
-            self.free_huge(id, tag);
-            state = self.state.lock();
-        } else {
-            state = self.free_ordinary(id, tag);
+        state.heap.enter(lane.heap_lane(side));
+        let placed = state.heap.alloc_sized(request.size, size, request.align).ok()?;
+        let grant = state.grant(lane, placed, request.size);
+        if state.heap.has_unreported_damage() {
+            self.report_damage(state);
         }
-        let own = state.heap.damage_of(id);
-        let found = self.report_damage(state);
-        own.or(found).map_or(Ok(()), Err)
+        Some(grant)
     }
 
     /// Gives the handler all damage that it has not seen, with no lock held. Returns the first.
     #[cold]
     #[inline(never)]
-    pub fn report_damage(&self, mut state: MutexGuard<'_, State<B>>) -> Option<Corruption> {
+    pub fn report_damage(&self, mut state: BriefGuard<'_, State<B>>) -> Option<Corruption> {
         let found = state.heap.take_unreported_damage();
         drop(state);
-        for corruption in &found {
-            // This may be inside a `Drop`, which must not panic.
-            _ = catch_unwind(AssertUnwindSafe(|| (self.on_corruption)(corruption)));
-        }
+        found.iter().for_each(|corruption| self.report(corruption));
         found.first().copied()
+    }
+
+    pub fn report(&self, corruption: &Corruption) {
+        // This may be inside a `Drop`, which must not panic.
+        _ = catch_unwind(AssertUnwindSafe(|| (self.on_corruption)(corruption)));
     }
 }

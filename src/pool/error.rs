@@ -68,6 +68,9 @@ pub enum Error {
     /// A descriptor is damaged. Its block is out of use for good, and the pool carries on.
     #[error(transparent)]
     Corrupt(#[from] Corruption),
+    /// The pool handle was made for a graph capture, and that has ended.
+    #[error("this handle allocates only during its graph's capture")]
+    CaptureEnded,
     /// The builder's settings or the backend's properties cannot work.
     #[error("cannot build the pool: {0}")]
     Config(&'static str),

@@ -1,19 +1,28 @@
-//! Getting more memory when no free block fits.
+//! Taking more memory from the backend. The callers hold the growth lock.
 
 use super::{
-    Error, OutOfMemory, Shortage,
+    Error, Shortage,
     core::{Core, Request},
+    serve::Want,
     source::{Owned, with_smaller_sizes},
-    state::{Backing, Grant, State},
+    state::{Backing, Grant, State, StoreOf},
+    streams::{Lane, Side},
 };
-use crate::backend::{Backend, BackendError, Ranges};
+use crate::{
+    arena::block_size,
+    backend::{Backend, BackendError, Ranges},
+};
 use std::sync::Arc;
 
 /// Chunks for large requests are rounded up to this, as a GPU's driver would do anyway.
 const LARGE_CHUNK_UNIT: usize = 2 << 20;
 
+/// What the small side grows by, and the addresses that it reserves at a time.
+pub(super) const SMALL_STEP: usize = 2 << 20;
+const SMALL_SPAN: usize = 1 << 30;
+
 /// Why the pool did not grow.
-enum Refusal {
+pub(super) enum Refusal {
     /// Returning `missing` idle bytes might help, except those of the range that was to grow.
     Short {
         cause: Shortage,
@@ -35,79 +44,15 @@ impl Refusal {
 }
 
 impl<B: Backend> Core<B> {
-    pub(super) fn grow_and_alloc(&self, request: Request) -> Result<Grant<B>, Error> {
-        self.under_pressure(request, || {
-            loop {
-                // Other threads free and allocate while this one is with the backend.
-                if let Some(grant) = self.take_free_block(request).map_err(Refusal::Failed)? {
-                    return Ok(grant);
-                }
-                if request.size >= self.config.huge_threshold {
-                    return self.alloc_huge(request);
-                }
-                self.grow(request)?;
-            }
-        })
-    }
-
-    /// Makes sure that one free block holds `request`, at the default alignment.
-    pub(super) fn reserve(&self, request: Request) -> Result<(), Error> {
-        let outcome = self.under_pressure(request, || {
-            while !self.state.lock().heap.can_hold(request.size) {
-                self.grow(request)?;
-            }
-            Ok(())
-        });
-        self.report_damage(self.state.lock());
-        outcome
-    }
-
-    /// Repeats `attempt` for as long as there is idle memory to return.
-    fn under_pressure<T>(
-        &self,
-        request: Request,
-        attempt: impl Fn() -> Result<T, Refusal>,
-    ) -> Result<T, Error> {
-        let _growth = self.growth.lock();
-        self.release_passed();
-        let mut has_returned_all = false;
-        let cause = loop {
-            match attempt() {
-                Ok(done) => return Ok(done),
-                Err(Refusal::Failed(error)) => return Err(error),
-                Err(Refusal::Hopeless(cause)) => break cause,
-                Err(Refusal::Short { cause, .. }) if has_returned_all => break cause,
-                Err(Refusal::Short { cause, missing, growing }) => {
-                    let mut returned = self.return_idle(missing, growing)?;
-                    if returned == 0 && growing.is_some() && cause == Shortage::Limit {
-                        // Without the range's free end, a chunk of less than whole pages may fit.
-                        returned = self.return_idle(missing, None)?;
-                    }
-                    // Even with nothing returned, one more try sees what was freed meanwhile.
-                    has_returned_all = returned == 0;
-                }
-            }
-        };
-        let state = self.state.lock();
-        Err(Error::OutOfMemory(Box::new(OutOfMemory {
-            requested: request.size,
-            cause,
-            limit: self.config.limit,
-            live_bytes: state.live.now,
-            reserved_bytes: state.reserved.now,
-            largest_free_block: state.heap.largest_free(),
-        })))
-    }
-
-    fn grow(&self, request: Request) -> Result<(), Refusal> {
+    pub fn grow(&self, want: &Want<'_, B>) -> Result<(), Refusal> {
         let Some(ranges) = self.config.ranges else {
-            return self.add_fixed_chunk(request, self.step());
+            return self.add_fixed_chunk(want, self.step(want.side));
         };
-        match self.grow_range(request, ranges) {
+        match self.grow_range(want, ranges) {
             // The last bytes under the limit may be less than a page, and still hold the request.
             Err(
                 refusal @ (Refusal::Short { cause: Shortage::Limit, .. } | Refusal::Hopeless(_)),
-            ) => match self.add_fixed_chunk(request, 0) {
+            ) => match self.add_fixed_chunk(want, 0) {
                 Err(Refusal::Short { .. } | Refusal::Hopeless(_))
                     if matches!(refusal, Refusal::Short { .. }) =>
                 {
@@ -120,15 +65,18 @@ impl<B: Backend> Core<B> {
     }
 
     /// The least that the pool would like to grow by.
-    fn step(&self) -> usize {
-        let is_first = self.state.lock().reserved.now == 0;
+    fn step(&self, side: Side) -> usize {
+        if side == Side::Small {
+            return SMALL_STEP;
+        }
+        let is_first = self.state.lock().reserved.now() == 0;
         if is_first { self.config.first_chunk_size } else { self.config.chunk_size }
     }
 
     /// The bytes that hold `request` wherever they start.
-    fn footprint(&self, request: Request) -> usize {
+    pub fn footprint(&self, request: Request) -> usize {
         let worst_pad = request.align.saturating_sub(self.config.backend.alignment);
-        self.state.lock().heap.block_size(request.size) + worst_pad
+        block_size::<StoreOf<B>>(request.size, self.config.backend.alignment) + worst_pad
     }
 
     /// The most that may be added now, in whole `unit`s, if that is at least `needed`.
@@ -141,7 +89,7 @@ impl<B: Backend> Core<B> {
         if needed > capacity {
             return Err(Refusal::Hopeless(Shortage::Backend));
         }
-        let reserved = self.state.lock().reserved.now;
+        let reserved = self.state.lock().reserved.now();
         for (cause, most) in [(Shortage::Limit, limit), (Shortage::Backend, capacity)] {
             let room = most.saturating_sub(reserved);
             if needed > room {
@@ -166,27 +114,25 @@ impl<B: Backend> Core<B> {
             .map_err(|error| Refusal::by_backend(error, needed, None))
     }
 
-    fn add_fixed_chunk(&self, request: Request, step: usize) -> Result<(), Refusal> {
-        let footprint = self.footprint(request);
+    fn add_fixed_chunk(&self, want: &Want<'_, B>, step: usize) -> Result<(), Refusal> {
+        let footprint = self.footprint(want.request);
         let is_large = step > 0 && footprint > step.max(LARGE_CHUNK_UNIT);
         let preferred = if is_large { footprint.next_multiple_of(LARGE_CHUNK_UNIT) } else { step };
-        let region = self.allocate(request, preferred)?;
+        let region = self.allocate(want.request, preferred)?;
         let size = region.size;
         let mut state = self.state.lock();
-        let chunk = state.adopt(region, false);
+        let chunk = state.add_chunk(region, false, want.side);
         state.reserved.add(size);
-        state.heap.extend(chunk, size);
+        state.attach(chunk, &[size], want.source);
         Ok(())
     }
 
-    fn alloc_huge(&self, request: Request) -> Result<Grant<B>, Refusal> {
-        let region = self.allocate(request, 0)?;
-        let size = region.size;
+    pub fn alloc_huge(&self, want: &Want<'_, B>) -> Result<Grant<B>, Refusal> {
+        let region = self.allocate(want.request, 0)?;
         let mut state = self.state.lock();
-        let chunk = state.adopt(region, false);
-        state.reserved.add(size);
-        let block = state.heap.place_huge(chunk, size, request.size, request.align);
-        Ok(state.grant(block, request.size))
+        state.reserved.add(region.size);
+        let chunk = state.add_chunk(region, false, Side::Main);
+        Ok(state.grant_huge(chunk, want))
     }
 
     fn check_chunk_count(&self) -> Result<(), Refusal> {
@@ -194,30 +140,41 @@ impl<B: Backend> Core<B> {
         has_room.then_some(()).ok_or(Refusal::Failed(Error::TooManyBlocks))
     }
 
-    fn grow_range(&self, request: Request, ranges: Ranges) -> Result<(), Refusal> {
-        let open = self.state.lock().range_with_room(request, ranges.page);
+    fn grow_range(&self, want: &Want<'_, B>, ranges: Ranges) -> Result<(), Refusal> {
+        let request = want.request;
+        let open = self.state.lock().range_with_room(want, ranges.page);
         if let Some((chunk, needed)) = open {
-            return self.map_more(chunk, needed, ranges);
+            return self.map_more(want, chunk, needed, ranges);
         }
         let needed = self.footprint(request).next_multiple_of(ranges.page);
         self.room(needed, ranges.page, None)?;
         self.check_chunk_count()?;
-        let span = ranges.span.min(self.config.limit.unwrap_or(usize::MAX));
+        let most = if want.side == Side::Small { SMALL_SPAN } else { usize::MAX };
+        let span = ranges.span.min(self.config.limit.unwrap_or(most)).min(most);
         let span = (span / ranges.page * ranges.page).max(needed);
         let reserve = |size| self.source.counted().reserve_range(size);
         let range = with_smaller_sizes(span, needed, ranges.page, reserve)
             .map_err(|error| Refusal::by_backend(error, needed, None))?;
 
         let mut state = self.state.lock();
-        let chunk = state.adopt(Arc::new(range), true);
+        let chunk = state.add_chunk(Arc::new(range), true, want.side);
         let needed = state.heap.shortfall(chunk, request.size, request.align);
         drop(state);
-        self.map_more(chunk, needed.next_multiple_of(ranges.page), ranges)
-            .inspect_err(|_| _ = self.release_range_if_empty(chunk))
+        self.map_more(want, chunk, needed.next_multiple_of(ranges.page), ranges).inspect_err(|_| {
+            if self.source.may_release(&want.source.stream) {
+                _ = self.release_range_if_empty(chunk);
+            }
+        })
     }
 
     /// Maps at least `needed` more bytes at the end of a range.
-    fn map_more(&self, chunk: usize, needed: usize, ranges: Ranges) -> Result<(), Refusal> {
+    fn map_more(
+        &self,
+        want: &Want<'_, B>,
+        chunk: usize,
+        needed: usize,
+        ranges: Ranges,
+    ) -> Result<(), Refusal> {
         if needed == 0 {
             return Ok(());
         }
@@ -228,7 +185,7 @@ impl<B: Backend> Core<B> {
             (Arc::clone(&chunk.data.region), chunk.len)
         };
         let most = room.min(range.size - end);
-        let preferred = self.step().next_multiple_of(ranges.page).clamp(needed, most);
+        let preferred = self.step(want.side).next_multiple_of(ranges.page).clamp(needed, most);
 
         let mut pieces = Vec::new();
         let mut mapped = 0;
@@ -253,7 +210,8 @@ impl<B: Backend> Core<B> {
             }
         };
         // A request that failed must not keep the last of the device from others.
-        while outcome.is_err()
+        let undoes = outcome.is_err() && self.source.may_release(&want.source.stream);
+        while undoes
             && let Some(&size) = pieces.last()
             // SAFETY: this is the last mapping made above, and it was never handed out.
             && unsafe { self.source.counted().unmap(&range, end + mapped - size, size) }.is_ok()
@@ -264,27 +222,42 @@ impl<B: Backend> Core<B> {
 
         let mut state = self.state.lock();
         state.reserved.add(mapped);
-        state.attach(chunk, &pieces);
+        state.attach(chunk, &pieces, want.source);
         outcome
     }
 }
 
 impl<B: Backend> State<B> {
-    fn adopt(&mut self, region: Owned<B>, grows: bool) -> usize {
-        self.heap.add_chunk(region.address, grows, Backing { region, pieces: Vec::new() })
+    fn add_chunk(&mut self, region: Owned<B>, grows: bool, side: Side) -> usize {
+        self.heap.add_chunk(region.address, grows, Backing { region, side, pieces: Vec::new() })
     }
 
-    /// Adds mappings, as free space, to the end of a chunk.
-    pub(super) fn attach(&mut self, chunk: usize, pieces: &[usize]) {
+    /// Fills a chunk that has no bytes in the heap with one block.
+    pub fn grant_huge(&mut self, chunk: usize, want: &Want<'_, B>) -> Grant<B> {
+        let (Request { size, align }, len) =
+            (want.request, self.heap.chunk(chunk).data.region.size);
+        self.heap.enter(want.home.heap_lane(Side::Main));
+        let placed = self.heap.place_huge(chunk, len, size, align);
+        self.grant(want.home, placed, size)
+    }
+
+    /// Adds memory to the end of a chunk, as free space of `lane`.
+    pub fn attach(&mut self, chunk: usize, pieces: &[usize], lane: &Lane<B>) {
         if !pieces.is_empty() {
+            self.heap.enter(lane.heap_lane(self.heap.chunk(chunk).data.side));
             self.heap.extend(chunk, pieces.iter().sum());
-            self.heap.data_mut(chunk).pieces.extend(pieces);
+            if self.heap.chunk(chunk).grows {
+                self.heap.data_mut(chunk).pieces.extend(pieces);
+            }
         }
     }
 
-    /// The first range whose addresses can hold `request`, and the bytes that it lacks.
-    fn range_with_room(&mut self, request: Request, page: usize) -> Option<(usize, usize)> {
-        let ranges = self.heap.chunks().filter(|(_, chunk)| chunk.grows);
+    /// The first range whose addresses can hold the request, and the bytes that it lacks.
+    fn range_with_room(&mut self, want: &Want<'_, B>, page: usize) -> Option<(usize, usize)> {
+        let request = want.request;
+        self.heap.enter(want.source.heap_lane(want.side));
+        let ranges =
+            self.heap.chunks().filter(|(_, chunk)| chunk.grows && chunk.data.side == want.side);
         let spare: Vec<_> =
             ranges.map(|(at, chunk)| (at, chunk.data.region.size - chunk.len)).collect();
         spare.into_iter().find_map(|(chunk, spare)| {

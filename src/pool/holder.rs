@@ -1,20 +1,20 @@
 //! Keeping a pool alive for as long as anything of it is in use.
 //!
 //! An `Arc` in each buffer would add two atomic operations to every allocation. The count is kept
-//! under the lock instead, which allocating and freeing take anyway.
+//! under the lock instead, which allocating and freeing take anyway; a cached block stays counted.
 
-use super::{core::Core, state::State};
-use crate::{backend::Backend, sync::MutexGuard};
+use super::{core::Core, state::State, streams::Lane};
+use crate::{backend::Backend, sync::BriefGuard};
 use std::ptr::NonNull;
 
-/// A pointer to a pool that stands for one unit of `State::holders`. It has no `Drop`: its owner
-/// calls one of the `leave` methods.
+/// A pointer to a pool, valid while a unit of `State::holders` is counted for whoever uses it.
 pub(super) struct Holder<B: Backend>(NonNull<Core<B>>);
 
-// SAFETY: a holder acts as an `Arc<Core<B>>`, and the bound says that this would be `Send`.
-unsafe impl<B: Backend> Send for Holder<B> where Core<B>: Send + Sync {}
+// SAFETY: a holder acts as an `Arc<Core<B>>`. All of a core is a backend's `Send + Sync` types, or is
+// `Send` and behind a lock.
+unsafe impl<B: Backend> Send for Holder<B> {}
 // SAFETY: as above.
-unsafe impl<B: Backend> Sync for Holder<B> where Core<B>: Send + Sync {}
+unsafe impl<B: Backend> Sync for Holder<B> {}
 
 impl<B: Backend> Holder<B> {
     /// The first holder, whose unit a new state already counts.
@@ -24,41 +24,45 @@ impl<B: Backend> Holder<B> {
 
     #[inline(always)]
     pub fn core(&self) -> &Core<B> {
-        // SAFETY: this holder's unit keeps the count above zero.
+        // SAFETY: its user's unit keeps the count above zero.
         unsafe { self.0.as_ref() }
     }
 
     /// # Safety
     ///
-    /// A unit has been counted for the new holder.
+    /// The new holder is used only while some unit is sure to be counted.
     #[inline(always)]
     pub unsafe fn another(&self) -> Self {
         Self(self.0)
     }
 
-    /// Gives up this holder's unit, and frees the pool if it was the last.
+    /// Gives up a unit of a lane and of its pool, and frees the pool if that was the last.
     ///
     /// # Safety
     ///
-    /// The holder is not used again.
-    pub unsafe fn leave(&self) {
-        // SAFETY: the lock is this pool's, and the rest is the caller's promise.
-        unsafe { self.leave_locked(self.core().state.lock()) }
-    }
-
-    /// # Safety
-    ///
-    /// As for `leave`, and `state` is this pool's. No running function has the `Core` as an
-    /// argument, since another thread may free it as soon as the lock is open.
+    /// The caller has those units, and `state` is that pool's. No running function has the pool or
+    /// the lane as an argument, since another thread may free both as soon as the lock is open.
     #[inline(always)]
-    pub unsafe fn leave_locked(&self, mut state: MutexGuard<'_, State<B>>) {
-        state.holders -= 1;
-        let was_last = state.holders == 0;
-        drop(state);
-        if was_last {
-            // SAFETY: nobody else is left, and the lock has ordered their last uses before this.
-            unsafe { destroy(self.0) }
-        }
+    pub unsafe fn leave_lane(lane: NonNull<Lane<B>>, state: BriefGuard<'_, State<B>>) {
+        // SAFETY: the caller's unit keeps the lane until the lock is open.
+        let lane = unsafe { lane.as_ref() };
+        lane.count_holder(-1);
+        // SAFETY: the caller's promise.
+        unsafe { leave(lane.pool.0, state) }
+    }
+}
+
+/// # Safety
+///
+/// As for `Holder::leave_lane`.
+#[inline(always)]
+unsafe fn leave<B: Backend>(core: NonNull<Core<B>>, mut state: BriefGuard<'_, State<B>>) {
+    state.holders -= 1;
+    let was_last = state.holders == 0;
+    drop(state);
+    if was_last {
+        // SAFETY: nobody else is left, and the lock has ordered their last uses before this.
+        unsafe { destroy(core) }
     }
 }
 
@@ -77,7 +81,8 @@ pub(super) struct PoolHolder<B: Backend>(pub Holder<B>);
 
 impl<B: Backend> Drop for PoolHolder<B> {
     fn drop(&mut self) {
-        // SAFETY: this is the holder's last use.
-        unsafe { self.0.leave() }
+        self.0.core().close();
+        // SAFETY: this is the holder's last use, and the lock is its pool's.
+        unsafe { leave(self.0.0, self.0.core().state.lock()) }
     }
 }

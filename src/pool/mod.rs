@@ -5,13 +5,21 @@ mod buffer;
 mod builder;
 mod core;
 mod error;
+mod free;
 mod grow;
 mod holder;
+#[cfg(feature = "cuda")]
+mod private;
 mod raw;
 mod release;
+mod serve;
 mod source;
 mod state;
 mod stats;
+mod streams;
+mod threads;
+#[cfg(feature = "allocator-api2")]
+mod unowned;
 
 pub use buffer::{Buffer, SharedBuffer, Uninit, View, ViewMut};
 #[cfg(feature = "trace")]
@@ -20,17 +28,20 @@ pub use builder::{Growth, PoolBuilder};
 pub use error::{BadFree, CastError, Error, OutOfMemory, Shortage};
 pub use stats::Stats;
 
-use self::core::{Core, Request};
+use self::core::Core;
 use crate::{
     arena::MAX_REQUEST,
     backend::{Backend, Host},
     block::{Corruption, Descriptor},
 };
-use allocation::Allocation;
+pub(crate) use allocation::Allocation;
+#[cfg(feature = "cuda")]
+pub(crate) use buffer::equal_lengths;
 use builder::{Config, CorruptionHandler};
 use bytemuck::Pod;
 use holder::{Holder, PoolHolder};
 use std::{fmt, sync::Arc};
+use streams::{Lane, Role};
 
 /// Hands out buffers from memory that it takes from a [`Backend`] and keeps for reuse.
 ///
@@ -46,7 +57,13 @@ use std::{fmt, sync::Arc};
 ///
 /// Clones share one pool, from any thread. Its memory goes back to the backend when the last clone
 /// and the last buffer are gone.
-pub struct Pool<B: Backend = Host>(Arc<PoolHolder<B>>);
+///
+/// Each value allocates for one stream, which becomes the buffer's home; see [`on_stream`](Self::on_stream).
+pub struct Pool<B: Backend = Host> {
+    /// Before `holder`, so that the pool itself lets go of its streams last.
+    lane: Arc<Lane<B>>,
+    holder: Arc<PoolHolder<B>>,
+}
 
 impl<B: Backend> Pool<B> {
     /// Starts setting up a pool over `backend`.
@@ -54,13 +71,60 @@ impl<B: Backend> Pool<B> {
         PoolBuilder::new(backend)
     }
 
-    fn from_parts(backend: B, config: Config, on_corruption: CorruptionHandler) -> Self {
-        Self(Arc::new(PoolHolder(Holder::new(Core::new(backend, config, on_corruption)))))
+    fn from_parts(
+        backend: B,
+        config: Config,
+        on_corruption: CorruptionHandler,
+    ) -> Result<Self, Error> {
+        let stream = backend.home_stream();
+        let holder = Arc::new(PoolHolder(Holder::new(Core::new(backend, config, on_corruption))));
+        Ok(Self { lane: holder.0.lane_of(stream)?, holder })
+    }
+
+    fn with_lane(&self, lane: Arc<Lane<B>>) -> Self {
+        Self { lane, holder: Arc::clone(&self.holder) }
     }
 
     #[inline(always)]
     fn core(&self) -> &Core<B> {
-        self.0.0.core()
+        self.lane.pool.core()
+    }
+
+    /// The same pool, allocating for another stream of its device.
+    ///
+    /// ```
+    /// # use device_buddy::{Pool, backend::Sim};
+    /// let sim = Sim::new();
+    /// let pool = Pool::builder(sim.clone()).build()?;
+    /// let uploads = pool.on_stream(sim.new_stream())?;
+    /// let input = uploads.alloc_from_slice(&[1.0f32; 1024])?;
+    /// let copy = pool.alloc_uninit(1024)?.init_from(&input)?; // waits for the upload, on the device
+    /// # Ok::<(), device_buddy::Error>(())
+    /// ```
+    ///
+    /// What is freed on a stream is that stream's to reuse at once, and reaches others only behind a
+    /// fence. Keep the handle while the stream is in use: once all of them are gone, the pool hands
+    /// the stream's memory to others more readily, and then lets go of the stream.
+    pub fn on_stream(&self, stream: impl Into<B::Stream>) -> Result<Self, Error> {
+        Ok(self.with_lane(self.lane.pool.lane_of(stream.into())?))
+    }
+
+    /// The stream that this handle allocates for.
+    pub fn queue(&self) -> &B::Stream {
+        &self.lane.stream
+    }
+
+    /// The lane that a call on this thread acts on, outside a capture.
+    fn shared_lane(&self) -> Result<Arc<Lane<B>>, Error> {
+        match &self.lane.role {
+            Role::Ordinary => Ok(Arc::clone(&self.lane)),
+            Role::Private { parent, .. } => Ok(Arc::clone(parent)),
+            Role::PerThread => {
+                // Claimed, so that what is reserved there does not pass for abandoned.
+                self.lane.pool.local().map(|local| local.own_lane(&self.lane)).transpose()?;
+                Ok(self.lane.on_this_thread()?.unwrap_or_else(|| Arc::clone(&self.lane)))
+            }
+        }
     }
 
     /// `len` elements, all zero.
@@ -76,7 +140,7 @@ impl<B: Backend> Pool<B> {
     /// Room for `len` elements, which cannot be read until it is filled.
     #[inline]
     pub fn alloc_uninit<T: Pod>(&self, len: usize) -> Result<Uninit<T, B>, Error> {
-        Ok(Uninit::new(Allocation::new::<T>(&self.0.0, len, 1)?, len))
+        Ok(Uninit::new(Allocation::new::<T>(&self.lane, len, 1)?, len))
     }
 
     /// Room for `size` bytes, which cannot be read until it is filled.
@@ -92,35 +156,39 @@ impl<B: Backend> Pool<B> {
         if !align.is_power_of_two() || align > MAX_REQUEST {
             return Err(Error::BadAlignment(align));
         }
-        Ok(Uninit::new(Allocation::new::<T>(&self.0.0, len, align)?, len))
+        Ok(Uninit::new(Allocation::new::<T>(&self.lane, len, align)?, len))
     }
 
-    /// Warms the pool up: grows it, if need be, until one free block holds `bytes`.
+    /// Warms the pool up: grows it, if need be, until one free block of this stream holds `bytes`.
     pub fn reserve(&self, bytes: usize) -> Result<(), Error> {
         match bytes {
             0 => Ok(()),
-            1..=MAX_REQUEST => self.core().reserve(Request { size: bytes, align: 1 }),
+            1..=MAX_REQUEST => self.core().reserve(&*self.shared_lane()?, bytes),
             _ => Err(Error::TooLarge { len: bytes, element_size: 1 }),
         }
     }
 
     /// Returns idle memory to the backend, and says how many bytes that was: chunks that are wholly
-    /// free, freed huge blocks, and the free end of a range. Waits for the device's pending work.
+    /// free, freed huge blocks, and the free end of a range. Empties every thread's cache first,
+    /// and waits for the pending work of every stream that has free blocks.
     pub fn trim(&self) -> Result<usize, Error> {
-        self.core().trim()
+        self.core().trim(&*self.shared_lane()?)
     }
 
     /// The pool's figures now.
     pub fn stats(&self) -> Stats {
-        let core = self.core();
-        core.state.lock().stats(core.source.calls())
+        let mut state = self.core().state.lock();
+        let mut stats = state.stats(self.core().source.calls());
+        state.each_cache(|cache, _| stats.metadata_bytes += cache.metadata_bytes());
+        stats
     }
 
     /// Starts the peaks in [`Stats`] again from the present figures.
     pub fn reset_peaks(&self) {
         let mut state = self.core().state.lock();
-        state.live.reset_peak();
-        state.requested.reset_peak();
+        state.frozen(|_, _| ());
+        state.load.live.reset_peak();
+        state.load.requested.reset_peak();
         state.reserved.reset_peak();
     }
 
@@ -129,13 +197,20 @@ impl<B: Backend> Pool<B> {
     /// What lies between damaged descriptors shows as one [`Invalid`](crate::BlockKind::Invalid)
     /// block. Other threads wait while this walks.
     pub fn blocks(&self) -> Vec<Descriptor> {
-        self.core().state.lock().heap.descriptors()
+        self.core().state.lock().frozen(|state, _| state.heap.descriptors())
     }
 
-    /// Verifies every guard, link, bin and counter. Damage that was ever found is reported again.
-    /// Other threads wait while this walks.
+    /// Verifies every guard, link, bin and counter. Other threads wait while this walks.
+    ///
+    /// Newly found damage goes to the [handler](PoolBuilder::on_corruption), and its blocks are out
+    /// of use from then on. The first damage that was ever found is returned every time. A live or
+    /// cached block between two damaged ones is out of reach, and is verified when it is next used.
     pub fn check(&self) -> Result<(), Corruption> {
-        self.core().state.lock().check()
+        let mut state = self.core().state.lock();
+        state.frozen_mut(|state, _| state.heap.condemn_damaged());
+        let verdict = state.check();
+        self.core().report_damage(state);
+        verdict
     }
 
     /// The backend that the pool was built on.
@@ -156,7 +231,7 @@ impl<B: Backend> Pool<B> {
 
 impl<B: Backend> Clone for Pool<B> {
     fn clone(&self) -> Self {
-        Self(Arc::clone(&self.0))
+        self.with_lane(Arc::clone(&self.lane))
     }
 }
 

@@ -5,32 +5,35 @@ use crate::{
     backend::{Addressable, Backend},
     block::{BlockKind, BlockState},
 };
-use std::mem::ManuallyDrop;
+use std::{mem::ManuallyDrop, sync::Arc};
 
 impl<B: Backend<Memory: Addressable>> Allocation<B> {
     /// The block stays live, and goes on counting as a holder of the pool.
-    pub(super) fn into_raw(self) -> usize {
+    pub(super) fn into_raw(self, address: usize) -> usize {
         if !self.has_block() {
             return 0;
         }
         let mut this = ManuallyDrop::new(self);
-        let ordered = this.backend().join(&this.usage).is_ok();
-        // SAFETY: `usage` is the one field that needs dropping, and it is not used again.
-        unsafe { std::ptr::drop_in_place(&raw mut this.usage) };
+        let usage = std::mem::take(&mut this.usage);
+        let (home, core) = (this.home(), this.home().pool.core());
+        let uses = this.backend().fences_of(&usage);
+        let ordered = uses.and_then(|fences| core.source.follow_all(&home.stream, &fences)).is_ok();
+        // Nothing could keep the block for a graph later on, so it is never reused.
+        let is_reusable = ordered && this.backend().keeper_of(&usage).is_none();
+        drop(usage);
 
-        let core = this.holder.core();
         let mut state = core.state.lock();
-        state.has_unordered_work |= !ordered;
-        let held = if ordered { BlockState::Raw } else { BlockState::Quarantined };
+        state.has_unordered_work |= !is_reusable;
+        let held = if is_reusable { BlockState::Raw } else { BlockState::Quarantined };
         // A damaged block is indexed too, so that freeing it reports the damage.
-        _ = state.heap.set_state(this.id, this.tag, held);
+        _ = state.heap.set_state(this.block.id, this.block.tag, held);
         if state.heap.has_unreported_damage() {
             core.report_damage(state);
             state = core.state.lock();
         }
         // Last, since from here on another thread could free the block and with it the pool.
-        state.heap.index(this.address, this.id);
-        this.address
+        state.heap.index(address, this.block.id, home.index as u32);
+        address
     }
 }
 
@@ -46,21 +49,31 @@ impl<B: Backend<Memory: Addressable>> Pool<B> {
     ///
     /// If `address` is that of a raw block of this pool, the caller owns that block and nothing uses
     /// it afterwards. So a double free is undefined only once another raw block has the address.
-    /// Device work on the block is on the home stream, or that stream has been made to wait for it.
+    /// Device work on the block is on its home stream, or that stream has been made to wait for it.
     pub unsafe fn free_raw(&self, address: usize) -> Result<(), Error> {
         if address == 0 {
             return Ok(());
         }
         let core = self.core();
         let mut state = core.state.lock();
-        let Some(block) = state.heap.unindex(address) else {
-            return Err(state.explain_bad_free(address));
+        let Some((lane, block)) = state.heap.unindex(address) else {
+            return Err(state.frozen(|state, _| state.explain_bad_free(address)));
         };
-        // Never the last unit: `self` holds one too.
-        state.holders -= 1;
-        core.report_damage(state);
-        let (id, tag) = block?;
-        Ok(core.free(id, tag, tag.state() == BlockState::Raw)?)
+        let home = Arc::clone(state.lane(lane as usize));
+        match block.map(|(id, tag)| state.held(id, tag)) {
+            Ok(block) if block.tag.state() == BlockState::Raw => {
+                drop(state);
+                // SAFETY: the block is live and still counted, and has just left the map.
+                unsafe { Allocation::from_parts(&home, block) }.free()
+            }
+            unusable => {
+                // Never the last unit: `self` holds one too.
+                state.holders -= 1;
+                home.count_holder(-1);
+                core.report_damage(state);
+                Ok(unusable.map(drop)?)
+            }
+        }
     }
 }
 
@@ -75,7 +88,9 @@ impl<B: Backend> State<B> {
                     Err(corruption) => return corruption.into(),
                     Ok(_) => BadFree::Foreign,
                 },
-                (_, BlockState::Idle | BlockState::Fenced) => BadFree::DoubleFree,
+                (_, BlockState::Idle | BlockState::Fenced | BlockState::Cached) => {
+                    BadFree::DoubleFree
+                }
                 _ if block.address != address => BadFree::Interior { block: block.address },
                 (_, BlockState::Live) => BadFree::Owned,
                 _ => BadFree::DoubleFree,

@@ -1,4 +1,4 @@
-//! Giving memory back: trimming, huge blocks, and the end of the pool.
+//! Giving memory back: trimming, and the end of the pool.
 //!
 //! Memory first leaves the heap, so that nobody is handed it; then the device's work on it ends;
 //! then the backend is called. Whatever the backend fails to take goes back in as free space.
@@ -7,16 +7,14 @@ use super::{
     Error,
     core::Core,
     source::Owned,
-    state::{Backing, Fenced, IdOf, State},
+    state::{Backing, State},
+    streams::Lane,
 };
-use crate::{
-    backend::{Backend, BackendError, Ranges},
-    block::{BlockState, Tag},
-};
+use crate::backend::{Backend, BackendError, Ranges};
 use std::sync::Arc;
 
 /// Memory that has left the heap but is still reserved: the end of a range, or a whole chunk.
-struct Detached<B: Backend> {
+pub(super) struct Detached<B: Backend> {
     chunk: usize,
     region: Owned<B>,
     is_range: bool,
@@ -32,43 +30,45 @@ impl<B: Backend> Detached<B> {
 
 impl<B: Backend> Core<B> {
     /// Returns all idle memory that can be returned, and says how much that was.
-    pub(super) fn trim(&self) -> Result<usize, Error> {
-        let growth = self.growth.lock();
-        let outcome = self.return_idle(usize::MAX, None);
-        drop(growth);
+    pub(super) fn trim(&self, lane: &Lane<B>) -> Result<usize, Error> {
+        let mut seals = self.growth.lock();
+        let outcome = self.source.backend.may_release(&lane.stream).and_then(|may_release| {
+            may_release.then_some(()).ok_or(BackendError::Capturing)?;
+            self.drain_caches();
+            self.gather(lane)?;
+            self.return_idle(lane, usize::MAX, None)
+        });
+        self.forget_spent_lanes(&mut seals);
+        drop(seals);
         self.report_damage(self.state.lock());
         Ok(outcome?)
     }
 
-    /// Returns about `goal` bytes, or all there is, sparing one chunk. Blocks until the device is
-    /// done with them. The caller holds the growth lock.
+    /// Returns about `goal` of `lane`'s free bytes, or all there are, sparing one chunk. Blocks until
+    /// the device is done with them. The caller holds the growth lock.
     pub(super) fn return_idle(
         &self,
+        lane: &Lane<B>,
         goal: usize,
         spare: Option<usize>,
     ) -> Result<usize, BackendError> {
-        let mut state = self.state.lock();
-        // They are due anyway, and one wait below covers them all.
-        let fenced = std::mem::take(&mut state.fenced);
-        let huge = fenced.iter().filter_map(|block| state.detach_huge(block.chunk)).collect();
-        let detached = state.detach_idle(huge, goal, spare, self.config.ranges);
-        drop(state);
+        let detached = self.state.lock().detach_idle(lane, goal, spare, self.config.ranges);
         let needs_wait = detached.iter().any(|memory| !memory.pieces.is_empty());
-        let mut outcome = if needs_wait { self.source.drain() } else { Ok(()) };
+        let mut outcome = if needs_wait { self.source.drain(&lane.stream) } else { Ok(()) };
         let mut returned = 0;
         for memory in detached {
             if outcome.is_ok() {
                 returned += memory.bytes();
-                outcome = self.give_back(memory);
+                outcome = self.give_back(memory, lane);
             } else {
-                self.state.lock().attach(memory.chunk, &memory.pieces);
+                self.state.lock().put_back(memory, lane);
             }
         }
         outcome.map(|()| returned)
     }
 
-    /// The device's work on `memory` has ended.
-    fn give_back(&self, memory: Detached<B>) -> Result<(), BackendError> {
+    /// The device's work on `memory` has ended. What the backend does not take becomes `lane`'s.
+    pub fn give_back(&self, memory: Detached<B>, lane: &Lane<B>) -> Result<(), BackendError> {
         let mut end = memory.offset + memory.bytes();
         let Detached { chunk, region, is_range, mut pieces, .. } = memory;
         while let Some(&size) = pieces.last() {
@@ -84,7 +84,7 @@ impl<B: Backend> Core<B> {
             };
             let mut state = self.state.lock();
             if outcome.is_err() {
-                state.attach(chunk, &pieces);
+                state.attach(chunk, &pieces, lane);
                 return outcome;
             }
             state.reserved.sub(size);
@@ -109,75 +109,28 @@ impl<B: Backend> Core<B> {
         self.state.lock().heap.remove_chunk(chunk);
         Ok(())
     }
-
-    /// Returns a huge block now if the device is done with it, or else leaves it behind a fence.
-    pub(super) fn free_huge(&self, id: IdOf<B>, tag: Tag) {
-        let mut state = self.state.lock();
-        let Ok(block) = state.heap.set_state(id, tag, BlockState::Fenced) else { return };
-        state.count_free(&block);
-        state.fenced_bytes += block.size;
-        drop(state);
-
-        let chunk = tag.chunk();
-        match self.source.backend.fence() {
-            Ok(Some(fence)) => {
-                if let Some(pending) = self.release_if_passed(Fenced { chunk, fence }) {
-                    self.state.lock().fenced.push_back(pending);
-                }
-            }
-            no_fence => self.end_huge(chunk, no_fence.is_ok()),
-        }
-    }
-
-    /// Returns the huge blocks whose fences have passed. The caller holds the growth lock, so that
-    /// a growing thread never finds a block both gone from the queue and still reserved.
-    pub(super) fn release_passed(&self) {
-        loop {
-            let Some(oldest) = self.state.lock().fenced.pop_front() else { return };
-            if let Some(pending) = self.release_if_passed(oldest) {
-                return self.state.lock().fenced.push_front(pending);
-            }
-        }
-    }
-
-    fn release_if_passed(&self, block: Fenced<B>) -> Option<Fenced<B>> {
-        match self.source.backend.has_passed(&block.fence) {
-            Ok(false) => return Some(block),
-            passed => self.end_huge(block.chunk, passed.is_ok()),
-        }
-        None
-    }
-
-    /// Without proof that the device `is_done`, the chunk stays as ordinary free space: the home
-    /// stream may reuse it, and a trim will wait for it.
-    fn end_huge(&self, chunk: usize, is_done: bool) {
-        let mut state = self.state.lock();
-        let Some(memory) = state.detach_huge(chunk) else { return };
-        if is_done {
-            drop(state);
-            _ = self.give_back(memory);
-        } else {
-            state.attach(chunk, &memory.pieces);
-        }
-    }
 }
 
 impl<B: Backend> State<B> {
-    /// Adds to `detached` until that has `goal` bytes.
+    pub fn put_back(&mut self, memory: Detached<B>, lane: &Lane<B>) {
+        self.attach(memory.chunk, &memory.pieces, lane);
+    }
+
     fn detach_idle(
         &mut self,
-        mut detached: Vec<Detached<B>>,
+        lane: &Lane<B>,
         goal: usize,
         spare: Option<usize>,
         ranges: Option<Ranges>,
     ) -> Vec<Detached<B>> {
-        let mut total: usize = detached.iter().map(Detached::bytes).sum();
+        let (mut detached, mut total) = (Vec::new(), 0);
         let others =
             self.heap.chunks().map(|(chunk, _)| chunk).filter(|&chunk| Some(chunk) != spare);
         for chunk in others.collect::<Vec<_>>().into_iter().rev() {
             if total >= goal {
                 break;
             }
+            self.heap.enter(lane.heap_lane(self.heap.chunk(chunk).data.side));
             if let Some(memory) = self.detach_tail(chunk, goal - total, ranges) {
                 total += memory.bytes();
                 detached.push(memory);
@@ -186,14 +139,15 @@ impl<B: Backend> State<B> {
         detached
     }
 
-    fn detach_huge(&mut self, chunk: usize) -> Option<Detached<B>> {
-        let huge = self.heap.chunk(chunk);
-        let (region, len) = (Arc::clone(&huge.data.region), huge.len);
-        self.heap.clear_huge(chunk, region.address).then(|| {
-            self.fenced_bytes -= len;
-            self.note_returned(region.address..region.address + region.size);
-            Detached { chunk, pieces: vec![region.size], region, is_range: false, offset: 0 }
-        })
+    /// Takes the chunk of a freed huge block of `size` bytes. If that is damaged, it counts as lost.
+    pub fn detach_huge(&mut self, chunk: usize, size: usize) -> Option<Detached<B>> {
+        let region = Arc::clone(&self.heap.chunk(chunk).data.region);
+        if !self.heap.clear_huge(chunk, region.address) {
+            self.lost_bytes += size;
+            return None;
+        }
+        self.note_returned(region.address..region.address + region.size);
+        Some(Detached { chunk, pieces: vec![region.size], region, is_range: false, offset: 0 })
     }
 
     /// Takes a fixed chunk if all of it is free, or about `goal` bytes of a range's free end.
@@ -243,14 +197,22 @@ impl<B: Backend> Drop for Core<B> {
     /// No buffer is left. This reads no descriptor, so damaged chunks go back too.
     fn drop(&mut self) {
         let state = self.state.lock();
+
+        let backend = &self.source.backend;
+        let mut fences = state.fenced.iter().flat_map(|block| &block.fences);
+        let mut lanes = state.lanes.iter().flatten();
+        let mut is_idle = || {
+            !state.has_unordered_work
+                && lanes.all(|entry| self.source.drain(&entry.lane.stream).is_ok())
+                && fences.all(|(_, fence)| backend.wait(fence).is_ok())
+        };
         // Leaking is the only safe answer if the device might still be at work.
-        if state.reserved.now > 0 && (state.has_unordered_work || self.source.drain().is_err()) {
+        if state.reserved.now() > 0 && !is_idle() {
             return;
         }
-        let backend = &self.source.backend;
 
         for (_, chunk) in state.heap.chunks() {
-            let Backing { region, pieces } = &chunk.data;
+            let Backing { region, pieces, .. } = &chunk.data;
             // SAFETY: nothing can use the memory any more, and the device's work has ended. A range
             // is unmapped as it was mapped, and released only if all of that succeeded.
             _ = unsafe {

@@ -29,9 +29,23 @@ impl<B: Backend> Source<B> {
         &self.backend
     }
 
-    /// Blocks until all the work now on the home stream has ended.
-    pub fn drain(&self) -> Result<(), BackendError> {
-        self.backend.fence()?.map_or(Ok(()), |fence| self.backend.wait(&fence))
+    /// Whether memory can be returned now. A backend that cannot tell counts as saying no.
+    pub fn may_release(&self, stream: &B::Stream) -> bool {
+        self.backend.may_release(stream) == Ok(true)
+    }
+
+    /// Makes later work on `stream` follow each of `fences`.
+    pub fn follow_all(
+        &self,
+        stream: &B::Stream,
+        fences: &[(u64, B::Fence)],
+    ) -> Result<(), BackendError> {
+        fences.iter().try_for_each(|(_, fence)| self.backend.follow(stream, fence))
+    }
+
+    /// Blocks until all the work now on `stream` has ended.
+    pub fn drain(&self, stream: &B::Stream) -> Result<(), BackendError> {
+        self.backend.fence(stream)?.map_or(Ok(()), |fence| self.backend.wait(&fence))
     }
 }
 

@@ -1,12 +1,18 @@
 //! Everything that a pool's lock protects.
 
-use super::{Stats, source::Owned, stats::Gauge};
+use super::{
+    Stats,
+    source::Owned,
+    stats::{Gauge, Load},
+    streams::{Bursts, Fenced, Lane, LaneEntry, Side},
+    threads::ThreadRecord,
+};
 use crate::{
     arena::{Heap, Placed, broken},
     backend::{Backend, StoreChoice},
-    block::{Body, Corruption, Store},
+    block::{Corruption, Record, Store, Tag},
 };
-use std::{collections::VecDeque, ops::Range, ptr::NonNull};
+use std::{collections::VecDeque, ops::Range, ptr::NonNull, sync::Arc};
 
 pub(super) type StoreOf<B> = <<B as Backend>::Memory as StoreChoice>::Store;
 pub(super) type IdOf<B> = <StoreOf<B> as Store>::Id;
@@ -14,50 +20,97 @@ pub(super) type IdOf<B> = <StoreOf<B> as Store>::Id;
 /// What the pool keeps with each chunk of its heap.
 pub(super) struct Backing<B: Backend> {
     pub region: Owned<B>,
+    pub side: Side,
     /// In a range, the sizes of its mappings from left to right.
     pub pieces: Vec<usize>,
 }
 
-/// A freed huge block that the device may still be using.
-pub(super) struct Fenced<B: Backend> {
-    pub chunk: usize,
-    pub fence: B::Fence,
+/// The handle of a block that is not free, which reaches its descriptor without the lock.
+pub(super) struct Held<B: Backend> {
+    pub record: NonNull<Record<IdOf<B>>>,
+    pub tag: Tag,
+    pub id: IdOf<B>,
 }
 
-/// A block as a buffer holds it.
+// SAFETY: the pointer acts as a shared reference to a record, which is `Sync`.
+unsafe impl<B: Backend> Send for Held<B> {}
+// SAFETY: as above.
+unsafe impl<B: Backend> Sync for Held<B> {}
+
+impl<B: Backend> Clone for Held<B> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<B: Backend> Copy for Held<B> {}
+
+impl<B: Backend> Held<B> {
+    /// # Safety
+    ///
+    /// The heap does not get the block back while the record is in use.
+    #[inline(always)]
+    pub unsafe fn record<'a>(&self) -> &'a Record<IdOf<B>> {
+        // SAFETY: a descriptor stays in place until its block is freed.
+        unsafe { self.record.as_ref() }
+    }
+}
+
+/// A block for a buffer, counted as a holder of the pool and of `home`.
 pub(super) struct Grant<B: Backend> {
-    pub block: Placed<IdOf<B>>,
-    /// Valid while the block is live.
-    pub handle: NonNull<B::Handle>,
+    pub home: NonNull<Lane<B>>,
+    pub block: Held<B>,
+    pub address: usize,
 }
 
 pub(super) struct State<B: Backend> {
     pub heap: Heap<StoreOf<B>, Backing<B>>,
-    /// One for each buffer and raw block, and one for all `Pool` values. The last frees the pool.
+    /// One for each buffer, raw block and cached block, and one for all `Pool` values together.
+    /// The last frees the pool.
     pub holders: usize,
-    pub live_blocks: usize,
-    pub live: Gauge,
-    pub requested: Gauge,
+    pub load: Load,
     pub reserved: Gauge,
+    /// Where small requests look first.
+    pub small_side: Side,
+    pub lanes: Vec<Option<LaneEntry<B>>>,
+    /// An index in `lanes` that stays empty; see `transit_lane`.
+    pub transit: Option<usize>,
+    pub threads: Vec<Arc<ThreadRecord<B>>>,
+    /// No `Pool` value is left.
+    pub is_closed: bool,
     pub fenced: VecDeque<Fenced<B>>,
     pub fenced_bytes: usize,
-    /// Some work off the home stream could not be ordered, so no fence vouches for all memory.
+    /// Some fenced block may be due to go back to the backend.
+    pub has_returning: bool,
+    /// The fewest live bytes since blocks began to wait on fences.
+    pub trough: usize,
+    pub bursts: Bursts,
+    /// Freed blocks whose descriptors turned out to be damaged.
+    pub lost_bytes: usize,
+    /// Some work off a home stream could not be ordered, so no fence vouches for all memory.
     pub has_unordered_work: bool,
     /// The addresses returned last, which tell a double free from a foreign address.
     pub returned: VecDeque<Range<usize>>,
 }
 
 impl<B: Backend> State<B> {
-    pub fn new(heap: Heap<StoreOf<B>, Backing<B>>) -> Self {
+    pub fn new(heap: Heap<StoreOf<B>, Backing<B>>, small_side: Side) -> Self {
         Self {
             heap,
             holders: 1,
-            live_blocks: 0,
-            live: Gauge::default(),
-            requested: Gauge::default(),
+            load: Load::default(),
             reserved: Gauge::default(),
+            small_side,
+            lanes: Vec::new(),
+            transit: None,
+            threads: Vec::new(),
+            is_closed: false,
             fenced: VecDeque::new(),
             fenced_bytes: 0,
+            has_returning: false,
+            trough: 0,
+            bursts: Bursts::default(),
+            lost_bytes: 0,
             has_unordered_work: false,
             returned: VecDeque::new(),
         }
@@ -65,24 +118,37 @@ impl<B: Backend> State<B> {
 
     /// Counts a block that the heap has just handed out.
     #[inline(always)]
-    pub fn grant(&mut self, block: Placed<IdOf<B>>, requested: usize) -> Grant<B> {
+    pub fn grant(&mut self, home: &Lane<B>, placed: Placed<IdOf<B>>, requested: usize) -> Grant<B> {
         self.holders += 1;
-        self.live_blocks += 1;
-        self.live.add(block.size);
-        self.requested.add(requested);
-        let handle = if size_of::<B::Handle>() == 0 {
-            NonNull::dangling()
-        } else {
-            NonNull::from(&self.heap.chunk(block.tag.chunk()).data.region.handle)
-        };
-        Grant { block, handle }
+        home.count_holder(1);
+        self.load.add(placed.size, requested);
+        Grant {
+            home: home.into(),
+            block: Held { record: placed.record, tag: placed.tag, id: placed.id },
+            address: placed.address,
+        }
     }
 
     #[inline(always)]
-    pub fn count_free(&mut self, block: &Body) {
-        self.live_blocks -= 1;
-        self.live.sub(block.size);
-        self.requested.sub(block.requested);
+    pub fn held(&self, id: IdOf<B>, tag: Tag) -> Held<B> {
+        Held { record: self.heap.store().get(id).into(), tag, id }
+    }
+
+    /// Frees a live `Arena` block into its home's lane, and returns its size unless it is damaged.
+    #[inline(always)]
+    pub fn free(&mut self, home: usize, id: IdOf<B>, tag: Tag) -> Option<usize> {
+        self.heap.enter(2 * home + tag.side());
+        let body = self.heap.free(id, tag).ok()?;
+        self.load.sub(body.size, body.requested);
+        Some(body.size)
+    }
+
+    /// The same for a block that no longer counts as live.
+    pub fn free_unowned(&mut self, home: usize, id: IdOf<B>, tag: Tag, size: usize) {
+        self.heap.enter(2 * home + tag.side());
+        if self.heap.free(id, tag).is_err() {
+            self.lost_bytes += size;
+        }
     }
 
     /// Notes addresses as they leave the heap, so that a double free is known for one even while
@@ -95,37 +161,48 @@ impl<B: Backend> State<B> {
         self.returned.push_back(addresses);
     }
 
-    pub fn stats(&self, backend_calls: u64) -> Stats {
-        let lost_bytes = self.heap.lost_bytes();
-        Stats {
-            live_blocks: self.live_blocks,
-            live_bytes: self.live.now,
-            requested_bytes: self.requested.now,
-            reserved_bytes: self.reserved.now,
-            idle_bytes: self.reserved.now - self.live.now - self.fenced_bytes - lost_bytes,
-            fenced_bytes: self.fenced_bytes,
-            lost_bytes,
-            peak_live_bytes: self.live.peak,
-            peak_requested_bytes: self.requested.peak,
-            peak_reserved_bytes: self.reserved.peak,
-            largest_free_block: self.heap.largest_free(),
-            chunks: self.heap.chunks().count(),
-            backend_calls,
-            metadata_bytes: self.heap.metadata_bytes(),
-            corrupt_blocks: self.heap.damaged_blocks(),
-        }
+    pub fn stats(&mut self, backend_calls: u64) -> Stats {
+        self.frozen(|state, cached_bytes| {
+            let Self { heap, load, reserved, fenced_bytes, lanes, .. } = state;
+            let lost_bytes = heap.lost_bytes() + state.lost_bytes;
+            let is_shared =
+                |lane: usize| lanes[lane / 2].as_ref().is_some_and(|it| !it.is_held_by_graphs());
+            Stats {
+                live_blocks: load.blocks as usize,
+                live_bytes: load.live.now(),
+                requested_bytes: load.requested.now(),
+                reserved_bytes: reserved.now(),
+                idle_bytes: reserved.now() - load.live.now() - fenced_bytes - lost_bytes,
+                cached_bytes,
+                fenced_bytes: *fenced_bytes,
+                lost_bytes,
+                peak_live_bytes: load.live.peak().min(reserved.peak()),
+                peak_requested_bytes: load.requested.peak().min(reserved.peak()),
+                peak_reserved_bytes: reserved.peak(),
+                largest_free_block: heap.largest_free(is_shared),
+                chunks: heap.chunks().count(),
+                backend_calls,
+                metadata_bytes: heap.metadata_bytes(),
+                corrupt_blocks: heap.damaged_blocks(),
+            }
+        })
     }
 
-    pub fn check(&self) -> Result<(), Corruption> {
-        let tally = self.heap.check()?;
-        let counted = (self.live_blocks, self.live.now, self.requested.now);
-        if (tally.live_blocks, tally.live_bytes, tally.requested_bytes) != counted {
-            return Err(broken("the live blocks are miscounted"));
-        }
-        // Less is fine: memory leaves the heap before the backend is called, and is counted after.
-        if self.heap.chunks().map(|(_, chunk)| chunk.len).sum::<usize>() > self.reserved.now {
-            return Err(broken("the chunks hold more than is reserved"));
-        }
-        Ok(())
+    pub fn check(&mut self) -> Result<(), Corruption> {
+        self.frozen(|Self { heap, load, reserved, .. }, cached_bytes| {
+            let tally = heap.check()?;
+            let counted = (load.blocks as usize, load.live.now(), load.requested.now());
+            if (tally.live_blocks, tally.live_bytes, tally.requested_bytes) != counted {
+                return Err(broken("the live blocks are miscounted"));
+            }
+            if tally.cached_bytes != cached_bytes {
+                return Err(broken("the cached blocks are miscounted"));
+            }
+            // Less is fine: memory leaves the heap before the backend is called, and is counted after.
+            if heap.chunks().map(|(_, chunk)| chunk.len).sum::<usize>() > reserved.now() {
+                return Err(broken("the chunks hold more than is reserved"));
+            }
+            Ok(())
+        })
     }
 }

@@ -2,7 +2,9 @@
 
 /// A pool's figures at one moment. Sizes are in bytes.
 ///
-/// `reserved_bytes` is the sum of the live, idle, fenced and lost bytes.
+/// `reserved_bytes` is the sum of the live, idle, fenced and lost bytes. The figures are exact
+/// whenever no other thread is in a call. Threads count what their caches serve by themselves, so
+/// where several allocate, the peaks of live and requested bytes can be off by what those hold.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
@@ -16,7 +18,9 @@ pub struct Stats {
     pub reserved_bytes: usize,
     /// Reserved but not in use.
     pub idle_bytes: usize,
-    /// Freed huge blocks that wait for the device before they go back.
+    /// The part of `idle_bytes` that is in thread caches.
+    pub cached_bytes: usize,
+    /// Freed blocks that wait for the device: those used on other streams, and huge ones.
     pub fenced_bytes: usize,
     /// Free blocks that corruption has put out of use. A damaged live block stays counted as live.
     pub lost_bytes: usize,
@@ -26,7 +30,7 @@ pub struct Stats {
     pub peak_requested_bytes: usize,
     /// The same for `reserved_bytes`.
     pub peak_reserved_bytes: usize,
-    /// The largest request that needs no more memory from the backend.
+    /// The largest request that a free block holds, leaving out cached blocks and those of graphs.
     pub largest_free_block: usize,
     /// Chunks and address ranges.
     pub chunks: usize,
@@ -38,26 +42,73 @@ pub struct Stats {
     pub corrupt_blocks: usize,
 }
 
-/// A quantity and the most that it has been.
+/// A quantity and the most that it has been. A thread's share of one can be negative, since it may
+/// free what others allocated.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Gauge {
-    pub now: usize,
-    pub peak: usize,
+    now: isize,
+    peak: isize,
 }
 
 impl Gauge {
+    pub fn now(&self) -> usize {
+        self.now.max(0) as usize
+    }
+
+    pub fn peak(&self) -> usize {
+        self.peak as usize
+    }
+
     #[inline(always)]
     pub fn add(&mut self, amount: usize) {
-        self.now += amount;
+        self.now += amount as isize;
         self.peak = self.peak.max(self.now);
     }
 
     #[inline(always)]
     pub fn sub(&mut self, amount: usize) {
-        self.now -= amount;
+        self.now -= amount as isize;
+    }
+
+    /// Adds the changes that `later` has seen, as if they had come after this one's.
+    #[inline(always)]
+    fn append(&mut self, later: Self) {
+        self.peak = self.peak.max(self.now + later.peak);
+        self.now += later.now;
     }
 
     pub fn reset_peak(&mut self) {
-        self.peak = self.now;
+        self.peak = self.now.max(0);
+    }
+}
+
+/// What is handed out.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Load {
+    pub blocks: isize,
+    pub live: Gauge,
+    pub requested: Gauge,
+}
+
+impl Load {
+    #[inline(always)]
+    pub fn add(&mut self, size: usize, requested: usize) {
+        self.blocks += 1;
+        self.live.add(size);
+        self.requested.add(requested);
+    }
+
+    #[inline(always)]
+    pub fn sub(&mut self, size: usize, requested: usize) {
+        self.blocks -= 1;
+        self.live.sub(size);
+        self.requested.sub(requested);
+    }
+
+    #[inline(always)]
+    pub fn append(&mut self, later: Self) {
+        self.blocks += later.blocks;
+        self.live.append(later.live);
+        self.requested.append(later.requested);
     }
 }

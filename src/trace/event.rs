@@ -15,6 +15,10 @@ pub struct Event {
     pub pointer: u64,
     /// The bytes asked for.
     pub size: usize,
+    /// The thread that made the call; 0 if the log does not say.
+    pub thread: u64,
+    /// The handle of its stream: 0 or 1 for the default stream, and 2 for the thread's own.
+    pub stream: u64,
 }
 
 /// What happened in an [`Event`].

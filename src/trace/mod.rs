@@ -14,8 +14,10 @@
 
 #![forbid(unsafe_code)]
 
+mod crew;
 mod event;
 mod lines;
+mod perform;
 mod reader;
 mod replay;
 mod script;

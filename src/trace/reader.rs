@@ -5,18 +5,23 @@ use std::{fmt, io::Read};
 
 /// A title or notes may stand above the header.
 const MAX_LINES_TO_HEADER: u64 = 100;
+const HANDLE: &str = "0x and hex digits, or a whole number";
 const SEPARATORS: [u8; 4] = *b",;\t|";
 const COLUMNS: [&str; 3] = ["Action", "Pointer", "Size"];
+const OPTIONAL_COLUMNS: [&str; 2] = ["Thread", "Stream"];
+
+/// Where `COLUMNS` and `OPTIONAL_COLUMNS` are.
+type Positions = ([usize; 3], [Option<usize>; 2]);
 
 /// The events of an RMM log, plain or gzipped, read as they are needed.
 ///
-/// It finds the columns `Action`, `Pointer` and `Size` by name, in any order and letter case, and
-/// ignores the rest. It ends after its first error.
+/// It finds the columns `Action`, `Pointer` and `Size`, and any `Thread` and `Stream`, by name, in any
+/// order and letter case, and ignores the rest. It ends after its first error.
 pub struct LogReader<'a> {
     lines: Lines<'a>,
     row: Row,
-    /// Where `COLUMNS` are, and how many columns there are in all.
-    positions: [usize; 3],
+    positions: Positions,
+    /// How many columns there are in all.
     width: usize,
     has_ended: bool,
 }
@@ -45,13 +50,17 @@ impl<'a> LogReader<'a> {
             if found > self.width || self.row.len() < self.width {
                 return Err(LogFault::FieldCount { found, expected: self.width });
             }
-            let [action, pointer, size] = self.positions.map(|at| self.row.field(at));
+            let [action, pointer, size] = self.positions.0.map(|at| self.row.field(at));
+            let [thread, stream] =
+                self.positions.1.map(|at| at.map_or(&[][..], |at| self.row.field(at)));
             let action =
                 parse(action, "Action", "allocate, free or allocate failure", parse_action)?;
-            let pointer =
-                parse(pointer, "Pointer", "0x and hex digits, or a whole number", parse_pointer)?;
+            let pointer = parse(pointer, "Pointer", HANDLE, parse_pointer)?;
             let size = parse(size, "Size", "a whole number of bytes, in plain digits", parse_size)?;
-            return Ok(Some(Event { line: self.lines.number, action, pointer, size }));
+            let thread = parse(thread, "Thread", HANDLE, parse_name)?;
+            let stream = parse(stream, "Stream", HANDLE, parse_name)?;
+            let line = self.lines.number;
+            return Ok(Some(Event { line, action, pointer, size, thread, stream }));
         }
         Ok(None)
     }
@@ -76,8 +85,8 @@ impl fmt::Debug for LogReader<'_> {
     }
 }
 
-/// The header as a row, which knows the separator, and the positions of `COLUMNS` in it.
-fn find_header(lines: &mut Lines<'_>) -> Result<(Row, [usize; 3]), LogFault> {
+/// The header as a row, which knows the separator, and the positions of our columns in it.
+fn find_header(lines: &mut Lines<'_>) -> Result<(Row, Positions), LogFault> {
     while lines.number < MAX_LINES_TO_HEADER && lines.advance()? {
         for mut row in SEPARATORS.map(Row::new) {
             row.split(&lines.text);
@@ -89,9 +98,11 @@ fn find_header(lines: &mut Lines<'_>) -> Result<(Row, [usize; 3]), LogFault> {
             if let [Some(action), Some(pointer), Some(size)] =
                 COLUMNS.map(|name| named(name).next())
             {
-                return match COLUMNS.into_iter().find(|name| named(name).count() > 1) {
+                let optional = OPTIONAL_COLUMNS.map(|name| named(name).next());
+                let mut names = COLUMNS.into_iter().chain(OPTIONAL_COLUMNS);
+                return match names.find(|name| named(name).count() > 1) {
                     Some(name) => Err(LogFault::RepeatedColumn(name)),
-                    None => Ok((row, [action, pointer, size])),
+                    None => Ok((row, ([action, pointer, size], optional))),
                 };
             }
         }
@@ -122,6 +133,13 @@ fn parse_pointer(text: &str) -> Option<u64> {
         None if text.eq_ignore_ascii_case("(nil)") => Some(0),
         None => text.parse().ok(),
     }
+}
+
+fn parse_name(text: &str) -> Option<u64> {
+    if text.is_empty() {
+        return Some(0);
+    }
+    parse_pointer(text).or_else(|| Some(parse_size(text)? as u64))
 }
 
 /// Tools that hold a column as floats write `1024.0`. With three zeros, the point may be a

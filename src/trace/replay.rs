@@ -1,27 +1,38 @@
 //! Driving a real pool with a log.
 
 use super::{
-    Action, Event, Gaps, LogError, Verify,
-    script::{Script, Step},
-    verify::{LiveRanges, mark_for},
+    Event, Gaps, LogError, Verify,
+    crew::Crew,
+    perform::{Performer, at_line},
+    script::Script,
     writer::LogWriter,
 };
-use crate::{Error, Pool, Uninit, backend::Backend, pool::Marked};
+use crate::{
+    Error, Pool,
+    backend::{Backend, BackendError},
+    sync::Mutex,
+};
 use std::{
     fmt,
     io::{self, Write},
-    time::{Duration, Instant},
+    thread,
+    time::Duration,
 };
 
 /// Reading and replaying take turns, so that the clock sees only the pool and memory stays bounded.
 const BATCH_STEPS: usize = 16 << 10;
 
-/// Makes a log's allocations and frees on a pool, in order, from one thread.
+type NewStream<'a, B> = Box<dyn FnMut() -> Result<<B as Backend>::Stream, BackendError> + 'a>;
+
+/// Makes a log's allocations and frees on a pool, in order.
+///
+/// Each of the log's threads gets a real one, and they take turns. The first is the caller's.
 #[must_use]
 pub struct Replay<'a, B: Backend> {
     pool: &'a Pool<B>,
     verify: Verify,
-    log: Option<Box<dyn Write + 'a>>,
+    log: Option<Box<dyn Write + Send + 'a>>,
+    new_stream: Option<NewStream<'a, B>>,
 }
 
 /// What a replay measured.
@@ -96,6 +107,15 @@ pub enum ReplayError {
         /// The buffer.
         address: usize,
     },
+    /// There was no thread to be had for one of the log's.
+    #[error("line {line}: cannot start a thread: {error}")]
+    #[non_exhaustive]
+    Thread {
+        /// The first line of that thread.
+        line: u64,
+        /// The system's answer.
+        error: io::Error,
+    },
     /// The log of this run could not be written.
     #[error("cannot write the log: {0}")]
     Write(#[from] io::Error),
@@ -104,7 +124,7 @@ pub enum ReplayError {
 impl<'a, B: Backend> Replay<'a, B> {
     /// A replay on `pool`, with no checks and no log.
     pub fn new(pool: &'a Pool<B>) -> Self {
-        Self { pool, verify: Verify::Off, log: None }
+        Self { pool, verify: Verify::Off, log: None, new_stream: None }
     }
 
     /// Checks the pool along the way.
@@ -114,59 +134,50 @@ impl<'a, B: Backend> Replay<'a, B> {
     }
 
     /// Writes this run as an RMM log, with the addresses that the pool chose.
-    pub fn log(mut self, output: impl Write + 'a) -> Self {
+    pub fn log(mut self, output: impl Write + Send + 'a) -> Self {
         self.log = Some(Box::new(output));
+        self
+    }
+
+    /// Gives each of the log's streams one from `new_stream`, apart from the default stream, which
+    /// is the pool's. Without this, all rows go to the pool's stream.
+    pub fn streams(
+        mut self,
+        new_stream: impl FnMut() -> Result<B::Stream, BackendError> + 'a,
+    ) -> Self {
+        self.new_stream = Some(Box::new(new_stream));
         self
     }
 
     /// Replays `events`, and frees what they leave live. Resets the pool's peaks first.
     pub fn run(
-        self,
+        mut self,
         events: impl IntoIterator<Item = Result<Event, LogError>>,
     ) -> Result<Report, ReplayError> {
-        let Self { pool, verify, log } = self;
-        let log = log.map(LogWriter::new).transpose()?;
-        let mut run = Run { pool, verify, log, slots: Vec::new(), ranges: LiveRanges::default() };
-        let report = run.replay(events.into_iter().fuse());
-        let flushed = run.log.as_mut().map_or(Ok(()), LogWriter::flush);
+        let log = self.log.take().map(LogWriter::new).transpose()?;
+        let performer = Mutex::new(Performer::new(self.pool, self.verify, log));
+        let report = thread::scope(|scope| {
+            self.replay(events.into_iter().fuse(), &performer, &mut Crew::new(scope))
+        });
+        let flushed = performer.lock().flush();
         report.and_then(|report| Ok(flushed.map(|()| report)?))
     }
-}
 
-impl<B: Backend> fmt::Debug for Replay<'_, B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Replay").field("verify", &self.verify).finish_non_exhaustive()
-    }
-}
-
-enum Held<B: Backend> {
-    Plain(Uninit<u8, B>),
-    Marked(Marked<B>),
-}
-
-struct Run<'a, B: Backend> {
-    pool: &'a Pool<B>,
-    verify: Verify,
-    log: Option<LogWriter<'a>>,
-    slots: Vec<Option<Held<B>>>,
-    ranges: LiveRanges,
-}
-
-impl<B: Backend> Run<'_, B> {
-    fn replay(
+    fn replay<'env>(
         &mut self,
         mut events: impl Iterator<Item = Result<Event, LogError>>,
+        performer: &'env Mutex<Performer<'a, B>>,
+        crew: &mut Crew<'_, 'env>,
     ) -> Result<Report, ReplayError> {
         self.pool.reset_peaks();
         let calls_before = self.pool.stats().backend_calls;
-        let (mut script, mut steps) = (Script::default(), Vec::new());
-        let (mut allocations, mut elapsed) = (0, Duration::ZERO);
+        let (mut script, mut allocations, mut elapsed) = (Script::new(), 0, Duration::ZERO);
         // The invariant walk is linear in the blocks, so it runs ever more rarely.
         let mut next_check = 0;
 
         let mut has_ended = false;
         while !has_ended {
-            steps.clear();
+            let mut steps = Vec::new();
             while steps.len() < BATCH_STEPS && !has_ended {
                 match events.next() {
                     Some(event) => script.translate(event?, &mut steps)?,
@@ -176,15 +187,19 @@ impl<B: Backend> Run<'_, B> {
                     }
                 }
             }
-            self.slots.resize_with(script.slots, || None);
+            let line = steps.last().map_or(1, |step| step.line);
+            self.make_room(&script, &mut performer.lock()).map_err(at_line(line))?;
             allocations += steps.iter().filter(|step| step.size.is_some()).count() as u64;
 
-            let start = Instant::now();
-            steps.iter().try_for_each(|&step| self.perform(step))?;
-            elapsed += start.elapsed();
+            for turn in steps.chunk_by(|a, b| a.place.thread == b.place.thread) {
+                let (first, turn) = (turn[0], turn.to_vec());
+                let work = move || performer.lock().perform(&turn);
+                let taken = crew.turn(first.place.thread.into(), work);
+                elapsed +=
+                    taken.map_err(|error| ReplayError::Thread { line: first.line, error })??;
+            }
 
             if self.verify != Verify::Off && (has_ended || allocations >= next_check) {
-                let line = steps.last().map_or(1, |step| step.line);
                 self.pool.check().map_err(|found| at_line(line)(found.into()))?;
                 next_check = allocations + script.slots as u64;
             }
@@ -193,7 +208,8 @@ impl<B: Backend> Run<'_, B> {
         let stats = self.pool.stats();
         Ok(Report {
             allocations,
-            peak_live_bytes: stats.peak_requested_bytes,
+            // All of it has been live, so it fits.
+            peak_live_bytes: script.peak_live_bytes as usize,
             peak_reserved_bytes: stats.peak_reserved_bytes,
             backend_calls: stats.backend_calls - calls_before,
             elapsed,
@@ -201,69 +217,24 @@ impl<B: Backend> Run<'_, B> {
         })
     }
 
-    #[inline]
-    fn perform(&mut self, Step { line, slot, size }: Step) -> Result<(), ReplayError> {
-        match size {
-            Some(size) => self.slots[slot] = Some(self.allocate(line, size)?),
-            None => {
-                let held = self.slots[slot].take().expect("the script frees only live slots");
-                self.free(line, held)?;
-            }
-        }
-        Ok(())
-    }
-
-    fn allocate(&mut self, line: u64, size: usize) -> Result<Held<B>, ReplayError> {
-        let buffer = self.pool.alloc_bytes(size);
-        match (&mut self.log, &buffer) {
-            (Some(log), Ok(buffer)) => log.write(Action::Allocate, pointer_of(buffer), size)?,
-            (Some(log), Err(_)) => log.write(Action::AllocateFailure, 0, size)?,
-            (None, _) => {}
-        }
-        let buffer = buffer.map_err(at_line(line))?;
-        if self.verify == Verify::Off || size == 0 {
-            return Ok(Held::Plain(buffer));
-        }
-        let address = buffer.address();
-        let placed = self.ranges.insert(buffer.address_space(), address, size);
-        placed.map_err(|other| ReplayError::Overlap { line, address, other })?;
-        Ok(match self.verify {
-            Verify::Contents => {
-                Held::Marked(Marked::new(buffer, mark_for(line)).map_err(at_line(line))?)
-            }
-            _ => Held::Plain(buffer),
-        })
-    }
-
-    fn free(&mut self, line: u64, held: Held<B>) -> Result<(), ReplayError> {
-        let buffer = match held {
-            Held::Plain(buffer) => buffer,
-            Held::Marked(marked) => match marked.verify().map_err(at_line(line))? {
-                (true, buffer) => buffer,
-                (false, buffer) => {
-                    return Err(ReplayError::Overwritten { line, address: buffer.address() });
-                }
-            },
-        };
-        if let Some(log) = &mut self.log {
-            log.write(Action::Free, pointer_of(&buffer), buffer.len())?;
-        }
-        if self.verify != Verify::Off && !buffer.is_empty() {
-            self.ranges.remove(buffer.address_space(), buffer.address());
-            buffer.free().map_err(at_line(line))?;
+    fn make_room(
+        &mut self,
+        script: &Script,
+        performer: &mut Performer<'_, B>,
+    ) -> Result<(), Error> {
+        performer.resize(script.slots);
+        while performer.streams.len() < script.streams() {
+            performer.streams.push(match &mut self.new_stream {
+                Some(new_stream) => self.pool.on_stream(new_stream()?)?,
+                None => self.pool.clone(),
+            });
         }
         Ok(())
     }
 }
 
-fn at_line(line: u64) -> impl Fn(Error) -> ReplayError {
-    move |error| ReplayError::Pool { line, error }
-}
-
-/// Null for an empty buffer. Offsets repeat between chunks, so those get a tebibyte each.
-fn pointer_of<B: Backend>(buffer: &Uninit<u8, B>) -> u64 {
-    match buffer.len() {
-        0 => 0,
-        _ => ((buffer.address_space() as u64) << 40) + buffer.address() as u64,
+impl<B: Backend> fmt::Debug for Replay<'_, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Replay").field("verify", &self.verify).finish_non_exhaustive()
     }
 }

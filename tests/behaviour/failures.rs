@@ -110,10 +110,10 @@ fn a_block_with_unordered_work_is_never_reused<B: Backend>(rig: &Rig<B>) {
     let books = pool.backend().ledger.clone();
     let [dropped, freed] = [KIB; 2].map(|size| pool.alloc_bytes(size).unwrap());
     let last = freed.address();
-    books.lock().fails_to_join = true;
+    books.lock().loses_track_of_uses = true;
     drop(dropped);
     assert_fails!(freed.free(), Error::Backend(_));
-    books.lock().fails_to_join = false;
+    books.lock().loses_track_of_uses = false;
 
     assert!(pool.blocks()[..2].iter().all(|block| block.state == BlockState::Quarantined));
     assert!(pool.alloc_bytes(KIB).unwrap().address() > last);

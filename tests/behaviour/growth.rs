@@ -2,6 +2,7 @@
 
 use crate::{
     handles::{Handles, MAX_CHUNK},
+    probe::Probe,
     rig::*,
 };
 use device_buddy::{
@@ -27,9 +28,12 @@ on_sim!(many_equal_blocks_reserve_little_more_than_they_need, the_default_huge_t
 fn the_default_step_follows_the_growth_mode<B: Backend>(rig: &Rig<B>) {
     let pool = rig.builder().build().unwrap();
     assert_eq!(ledger(&pool).calls, 0);
-    drop(pool.alloc_bytes(1).unwrap());
+    drop(pool.alloc_bytes(MIB).unwrap());
     let step = if rig.growth == Growth::Range { 2 * MIB } else { 64 * MIB };
     assert_eq!((pool.growth(), audit(&pool).reserved_bytes), (rig.growth, step));
+    // Small blocks have memory of their own, so that cached ones do not split the large free blocks.
+    drop(pool.alloc_bytes(1).unwrap());
+    assert_eq!(audit(&pool).reserved_bytes, step + 2 * MIB);
 }
 
 fn the_first_and_later_chunks_have_their_own_sizes<B: Backend>(rig: &Rig<B>) {
@@ -74,7 +78,7 @@ fn blocks_merge_in_any_order_but_never_across_chunks<B: Backend>(rig: &Rig<B>) {
 }
 
 fn the_closest_fitting_hole_is_taken<B: Backend>(rig: &Rig<B>) {
-    let pool = rig.pool();
+    let pool = rig.uncached_pool();
     let [large, _a, small, _b, medium, _c] =
         [64, 1, 4, 1, 16, 1].map(|size| pool.alloc_bytes(size * KIB).unwrap());
     let holes = [&medium, &small, &large].map(|hole| hole.address());
@@ -143,8 +147,7 @@ fn the_default_huge_threshold(rig: &Rig<Sim>) {
     assert_eq!(audit(&pool).reserved_bytes, kept);
 }
 
-fn a_repeated_workload_makes_no_backend_call<B: Backend>(rig: &Rig<B>) {
-    let pool = rig.pool();
+fn assert_warm_after<B: Backend>(warm_up: usize, pool: &Pool<Probe<B>>) {
     let step = || {
         let mut rng = fastrand::Rng::with_seed(7);
         let mut held = Vec::new();
@@ -156,10 +159,17 @@ fn a_repeated_workload_makes_no_backend_call<B: Backend>(rig: &Rig<B>) {
             }
         }
     };
-    step();
-    let calls = ledger(&pool).calls;
-    (0..3).for_each(|_| step());
-    assert_eq!(ledger(&pool).calls, calls);
+    (0..warm_up).for_each(|_| step());
+    let calls = ledger(pool).calls;
+    (0..20).for_each(|_| step());
+    assert_eq!(ledger(pool).calls, calls);
+}
+
+fn a_repeated_workload_makes_no_backend_call<B: Backend>(rig: &Rig<B>) {
+    assert_warm_after(1, &rig.uncached_pool());
+    assert_warm_after(1, &rig.builder().build().unwrap());
+    // Here cached blocks lie among the large ones, so the second step is placed unlike the first.
+    assert_warm_after(2, &rig.pool());
 }
 
 fn a_full_range_is_followed_by_another<B: Backend>(rig: &Rig<B>) {

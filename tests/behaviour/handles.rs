@@ -15,6 +15,7 @@ fn with_bytes<T>(span: &Span<'_, Handles>, work: impl FnOnce(&mut [u8]) -> T) ->
 unsafe impl Backend for Handles {
     type Memory = OpaqueMemory;
     type Handle = Mutex<Vec<u8>>;
+    type Stream = ();
     type Fence = Infallible;
     type Usage = ();
 
@@ -59,7 +60,9 @@ unsafe impl Backend for Handles {
         Ok(())
     }
 
-    fn fence(&self) -> Result<Option<Infallible>, BackendError> {
+    fn home_stream(&self) {}
+
+    fn fence(&self, (): &()) -> Result<Option<Infallible>, BackendError> {
         Ok(None)
     }
 

@@ -66,9 +66,14 @@ fn the_largest_free_block_can_always_be_had<B: Backend>(rig: &Rig<B>) {
     let mut held: Vec<_> =
         (0..100).map(|_| pool.alloc_bytes(rng.usize(60_000..66_000)).unwrap()).collect();
     held.retain(|_| rng.bool());
-    while let largest @ 1.. = pool.stats().largest_free_block {
-        held.push(pool.alloc_bytes(largest).unwrap());
-    }
+    let mut take_all = || {
+        while let largest @ 1.. = pool.stats().largest_free_block {
+            held.push(pool.alloc_bytes(largest).unwrap());
+        }
+    };
+    take_all();
+    assert_eq!(audit(&pool).idle_bytes, pool.flush_thread_cache());
+    take_all();
     let stats = audit(&pool);
     assert_eq!((stats.backend_calls, stats.idle_bytes), (calls, 0));
 }

@@ -1,6 +1,6 @@
 //! A backend around any other, which keeps its own books and fails or pauses calls on request.
 
-use device_buddy::backend::{Backend, BackendError, Properties, Region, Span};
+use device_buddy::backend::{Backend, BackendError, Keeper, Properties, Region, Span};
 use std::{
     ops::RangeInclusive,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -11,7 +11,7 @@ type Outcome<T = ()> = Result<T, BackendError>;
 /// What the backend has seen, and how it is to behave.
 #[derive(Default)]
 pub struct Ledger {
-    /// Every call but `join`, and those of them that take or return memory or addresses.
+    /// Every call that would reach a driver, and those of them that take or return memory or addresses.
     pub calls: u64,
     pub memory_calls: u64,
     pub reserved: usize,
@@ -22,9 +22,12 @@ pub struct Ledger {
     pub capacity: Option<usize>,
     /// The calls that fail, by their numbers.
     pub fault: Option<(RangeInclusive<u64>, BackendError)>,
-    pub fails_to_join: bool,
+    /// Every buffer seems to have uses off its home stream, whose ends cannot be told.
+    pub loses_track_of_uses: bool,
     /// Runs before each call that takes or returns memory or addresses.
     pub pause: Option<Arc<dyn Fn() + Send + Sync>>,
+    /// Runs once, when the next fence has been made but is not yet with the pool.
+    pub after_fence: Option<Box<dyn FnOnce() + Send>>,
     /// Replaces the inner backend's.
     pub properties: Option<Properties>,
 }
@@ -50,9 +53,13 @@ impl SharedLedger {
     }
 }
 
-pub struct Probe<B> {
+type OwnStream<B> = fn(&B, &<B as Backend>::Stream) -> Option<<B as Backend>::Stream>;
+
+pub struct Probe<B: Backend> {
     pub inner: B,
     pub ledger: SharedLedger,
+    /// Answers `stream_of_this_thread`.
+    pub own_stream: OwnStream<B>,
 }
 
 impl<B: Backend> Probe<B> {
@@ -109,6 +116,7 @@ fn inner<B: Backend>(span: Span<'_, Probe<B>>) -> Span<'_, B> {
 unsafe impl<B: Backend> Backend for Probe<B> {
     type Memory = B::Memory;
     type Handle = B::Handle;
+    type Stream = B::Stream;
     type Fence = B::Fence;
     type Usage = B::Usage;
 
@@ -165,8 +173,17 @@ unsafe impl<B: Backend> Backend for Probe<B> {
         unsafe { self.call()?.copy(inner(target), inner(source)) }
     }
 
-    fn fence(&self) -> Outcome<Option<B::Fence>> {
-        self.call()?.fence()
+    fn home_stream(&self) -> B::Stream {
+        self.inner.home_stream()
+    }
+
+    fn fence(&self, stream: &B::Stream) -> Outcome<Option<B::Fence>> {
+        let fence = self.call()?.fence(stream);
+        let interlude = self.ledger.lock().after_fence.take();
+        if let Some(interlude) = interlude {
+            interlude();
+        }
+        fence
     }
 
     fn has_passed(&self, fence: &B::Fence) -> Outcome<bool> {
@@ -177,10 +194,38 @@ unsafe impl<B: Backend> Backend for Probe<B> {
         self.call()?.wait(fence)
     }
 
-    fn join(&self, usage: &B::Usage) -> Outcome {
-        if self.ledger.lock().fails_to_join {
-            return Err(BackendError::Other("cannot join".into()));
+    fn follow(&self, stream: &B::Stream, fence: &B::Fence) -> Outcome {
+        self.call()?.follow(stream, fence)
+    }
+
+    fn stream_id(&self, stream: &B::Stream) -> Outcome<u64> {
+        self.inner.stream_id(stream)
+    }
+
+    fn stream_of_this_thread(&self, stream: &B::Stream) -> Option<B::Stream> {
+        (self.own_stream)(&self.inner, stream)
+    }
+
+    fn may_release(&self, stream: &B::Stream) -> Outcome<bool> {
+        self.inner.may_release(stream)
+    }
+
+    fn is_unused(&self, usage: &B::Usage) -> bool {
+        !self.ledger.lock().loses_track_of_uses && self.inner.is_unused(usage)
+    }
+
+    fn note_use(&self, usage: &B::Usage, stream: &B::Stream) -> Outcome {
+        self.call()?.note_use(usage, stream)
+    }
+
+    fn fences_of(&self, usage: &B::Usage) -> Outcome<Vec<(u64, B::Fence)>> {
+        if self.ledger.lock().loses_track_of_uses {
+            return Err(BackendError::Other("the uses are not known".into()));
         }
-        self.inner.join(usage)
+        self.inner.fences_of(usage)
+    }
+
+    fn keeper_of(&self, usage: &B::Usage) -> Option<Arc<Keeper>> {
+        self.inner.keeper_of(usage)
     }
 }

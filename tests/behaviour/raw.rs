@@ -32,7 +32,9 @@ fn a_raw_block_stays_live_until_its_address_is_freed<B: Backend<Memory: Addressa
     let buffer = pool.alloc_zeroed::<f32>(250).unwrap();
     let address = buffer.address();
     assert_eq!(buffer.into_raw(), address);
-    assert_ne!(pool.alloc_bytes(1000).unwrap().address(), address);
+    let other = pool.alloc_bytes(1000).unwrap();
+    assert_ne!(other.address(), address);
+    other.free().unwrap();
     assert_eq!((audit(&pool).requested_bytes, pool.blocks()[0].state), (1000, BlockState::Raw));
     assert_eq!(free(&pool.clone(), address), Ok(()));
     assert_eq!(audit(&pool).live_blocks, 0);

@@ -121,7 +121,7 @@ impl<B: Backend> Rig<B> {
     pub fn backend(&self) -> Probe<B> {
         let ledger = SharedLedger::default();
         self.ledgers.borrow_mut().push(ledger.clone());
-        Probe { inner: (self.make)(), ledger }
+        Probe { inner: (self.make)(), ledger, own_stream: B::stream_of_this_thread }
     }
 
     pub fn builder(&self) -> PoolBuilder<Probe<B>> {
@@ -131,6 +131,11 @@ impl<B: Backend> Rig<B> {
     /// A pool that grows by 2 MiB in either mode.
     pub fn pool(&self) -> Pool<Probe<B>> {
         self.pool_with(|builder| builder)
+    }
+
+    /// For tests of where blocks go: every free merges at once.
+    pub fn uncached_pool(&self) -> Pool<Probe<B>> {
+        self.pool_with(|pool| pool.thread_cache(0))
     }
 
     pub fn pool_with(

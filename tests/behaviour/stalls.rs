@@ -6,6 +6,7 @@ use device_buddy::{BadFree, BlockKind, BlockState, Error, Pool, backend::Sim};
 on_sim!(
     an_idle_device_gets_a_huge_block_back_at_once,
     a_huge_block_waits_behind_its_fence_and_the_host_does_not,
+    a_fenced_block_is_reused_rather_than_running_out,
     a_fenced_block_is_waited_for_rather_than_running_out,
     ordinary_blocks_are_reused_without_waiting,
     trimming_waits_once_for_all_that_it_returns,
@@ -40,18 +41,25 @@ fn a_huge_block_waits_behind_its_fence_and_the_host_does_not(rig: &Rig<Sim>) {
     let stats = audit(&pool);
     assert_eq!((stats.live_bytes, stats.fenced_bytes, stats.idle_bytes), (0, 8 * MIB, 2 * MIB));
 
+    // The next request that the thread's cache does not serve returns it.
     sim.resume();
-    use_and_drop(&pool, 1);
+    use_and_drop(&pool, MIB);
     let stats = audit(&pool);
     assert_eq!((stats.fenced_bytes, stats.reserved_bytes), (0, 2 * MIB));
     assert_eq!(sim.stats().host_waits, 0);
 }
 
+fn a_fenced_block_is_reused_rather_than_running_out(rig: &Rig<Sim>) {
+    let (pool, sim) = stalled(rig);
+    assert_eq!(use_and_drop(&pool, 12 * MIB), use_and_drop(&pool, 12 * MIB));
+    assert_eq!((sim.stats().host_waits, audit(&pool).peak_reserved_bytes), (0, 12 * MIB));
+}
+
 fn a_fenced_block_is_waited_for_rather_than_running_out(rig: &Rig<Sim>) {
     let (pool, sim) = stalled(rig);
     use_and_drop(&pool, 12 * MIB);
-    use_and_drop(&pool, 12 * MIB);
-    assert_eq!((sim.stats().host_waits, audit(&pool).peak_reserved_bytes), (1, 12 * MIB));
+    use_and_drop(&pool, 14 * MIB);
+    assert_eq!((sim.stats().host_waits, audit(&pool).peak_reserved_bytes), (1, 14 * MIB));
 }
 
 fn ordinary_blocks_are_reused_without_waiting(rig: &Rig<Sim>) {

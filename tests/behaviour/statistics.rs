@@ -62,7 +62,7 @@ fn peaks_last_until_they_are_reset<B: Backend>(rig: &Rig<B>) {
 }
 
 fn metadata_grows_with_the_free_blocks<B: Backend>(rig: &Rig<B>) {
-    let pool = rig.pool();
+    let pool = rig.uncached_pool();
     let before = audit(&pool).metadata_bytes;
     let held: Vec<_> = (0..2000).map(|_| pool.alloc_bytes(1).unwrap()).collect();
     let _every_other: Vec<_> = held.into_iter().step_by(2).collect();
@@ -71,7 +71,7 @@ fn metadata_grows_with_the_free_blocks<B: Backend>(rig: &Rig<B>) {
 }
 
 fn the_walk_shows_every_block_and_its_buddies<B: Backend>(rig: &Rig<B>) {
-    let pool = rig.pool();
+    let pool = rig.uncached_pool();
     let [first, second, third] = [1000, 2000, 3000].map(|size| pool.alloc_bytes(size).unwrap());
     drop(second);
     let blocks = pool.blocks();

@@ -81,7 +81,9 @@ fn racing_requests_never_pass_the_limit<B: Backend>(rig: &Rig<B>) {
 
 fn a_slow_backend_call_does_not_hold_up_the_fast_path<B: Backend>(rig: &Rig<B>) {
     let pool = rig.pool_with(|pool| pool.huge_threshold(8 * MIB));
-    let _anchor = pool.alloc_bytes(1).unwrap();
+    // Leaves a hole that no trim can take.
+    let [hole, _anchor] = [200 * KIB, 1].map(|size| pool.alloc_bytes(size).unwrap());
+    drop(hole);
     let grown = beside_fast_path(&pool, || pool.alloc_bytes(4 * MIB).unwrap());
     let huge = beside_fast_path(&pool, || pool.alloc_bytes(8 * MIB).unwrap());
     beside_fast_path(&pool, || {
@@ -109,7 +111,8 @@ fn beside_fast_path<B: Backend, T: Send>(
     thread::scope(|scope| {
         let slow = scope.spawn(slow);
         entered.recv_timeout(PATIENCE).expect("the backend is called");
-        drop(pool.alloc_bytes(KIB).unwrap());
+        // One through the thread's cache, and one under the pool's lock.
+        drop([KIB, 100 * KIB].map(|size| pool.alloc_bytes(size).unwrap()));
         pool.check().unwrap();
         resume.send(()).unwrap();
         slow.join().unwrap()

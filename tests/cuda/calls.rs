@@ -68,6 +68,6 @@ fn a_huge_block_goes_back_once_its_work_has_ended() {
     drop(pool.alloc_bytes(1).unwrap());
     assert_eq!((driver.used_memory(0), driver.host_waits()), (6 * MIB, 0));
     home.synchronize().unwrap();
-    drop(pool.alloc_bytes(1).unwrap());
+    drop(pool.alloc_bytes(MIB).unwrap());
     assert_eq!((driver.used_memory(0), pool.stats().reserved_bytes), (2 * MIB, 2 * MIB));
 }

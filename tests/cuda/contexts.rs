@@ -48,14 +48,11 @@ fn a_device_without_virtual_memory_grows_by_chunks() {
 }
 
 #[test]
-fn the_per_thread_stream_cannot_be_a_home_stream() {
+fn a_pool_allocates_for_no_stream_of_another_device() {
     let Some(_gpu) = Gpu::acquire() else { return };
-    let stream = context().per_thread_stream();
-    assert!(matches!(Cuda::on_stream(&stream), Err(BackendError::Unsupported(_))));
-    // SAFETY: both handles are alive.
-    let raw = unsafe { Cuda::from_raw(0, stream.context().cu_ctx(), stream.cu_stream()) };
-    assert!(matches!(raw, Err(BackendError::Unsupported(_))));
-    stream.synchronize().unwrap();
+    let Some(far) = other_context() else { return };
+    let refused = pool_on(&context().default_stream()).on_stream(far.default_stream());
+    assert!(matches!(refused, Err(Error::Backend(BackendError::Unsupported(_)))));
 }
 
 #[test]

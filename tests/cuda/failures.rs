@@ -1,7 +1,7 @@
 //! A driver whose calls fail.
 
 use crate::rig::*;
-use cudarc::driver::{DriverError, sys::CUresult};
+use cudarc::driver::{DevicePtr, DriverError, sys::CUresult};
 use device_buddy::{
     Error, Pool, Shortage,
     backend::{BackendError, Cuda},
@@ -111,15 +111,22 @@ fn the_host_waits_when_the_device_cannot() {
 }
 
 #[test]
-fn a_use_that_cannot_be_ordered_stops_the_launch_and_retires_the_block() {
+fn a_use_that_cannot_be_ordered_is_refused_or_retires_the_block() {
     let Some(gpu) = Gpu::acquire_stand_in() else { return };
     let (driver, context) = (gpu.stand_in().unwrap(), context());
     let (pool, side) = (pool_on(&context.default_stream()), context.new_stream().unwrap());
     let saxpy = Saxpy::load(&context);
     let [x, mut y] = [1; 2].map(|len| pool.alloc_zeroed::<f32>(len).unwrap());
-    driver.fail_next("cuStreamWaitEvent", CUDA_ERROR_UNKNOWN);
-    driver.fail_next("cuEventSynchronize", CUDA_ERROR_UNKNOWN);
-    assert_eq!(saxpy.add(&side, &x, &mut y), Err(DriverError(CUresult::CUDA_ERROR_UNKNOWN)));
+    let fail = || {
+        driver.fail_next("cuStreamWaitEvent", CUDA_ERROR_UNKNOWN);
+        driver.fail_next("cuEventSynchronize", CUDA_ERROR_UNKNOWN);
+    };
+    // Our own guard can refuse, and so does no harm.
+    fail();
+    assert!(saxpy.add(&side, &x, &mut y).is_err());
+    fail();
+    drop(x.device_ptr(&side));
+    assert_eq!(context.check_err(), Err(DriverError(CUresult::CUDA_ERROR_UNKNOWN)));
 
     let address = x.address();
     assert!(matches!(x.read_to_vec(), Err(Error::Backend(_))));

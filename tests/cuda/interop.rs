@@ -133,7 +133,7 @@ fn a_kernel_on_another_stream_can_fill_an_uninitialised_buffer() {
     let mut y = pool.alloc_uninit::<f32>(1).unwrap();
     assert_eq!(y.address(), address);
     {
-        let (x, y) = (OnStream::read(&x, &side), OnStream::fill(&mut y, &side));
+        let (x, y) = (OnStream::read(&x, &side).unwrap(), OnStream::fill(&mut y, &side).unwrap());
         let mut launch = side.launch_builder(&saxpy.0);
         launch.arg(&2.0f32).arg(&x).arg(&y).arg(&1u32);
         // SAFETY: the arguments match the kernel, and hold one value each.

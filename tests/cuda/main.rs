@@ -8,7 +8,12 @@
 mod calls;
 mod contexts;
 mod failures;
+mod graphs;
+mod homes;
 mod interop;
+mod lending;
+mod peers;
+mod pinned;
 mod processes;
 mod rig;
 mod streams;

@@ -5,8 +5,6 @@ use cudarc::driver::{CudaContext, CudaStream};
 use device_buddy::{Buffer, Error, Pool, backend::Cuda, interop::cudarc::OnStream};
 use std::{sync::Arc, thread};
 
-const LEN: usize = 64;
-
 type Make = fn(&Arc<CudaContext>) -> Arc<CudaStream>;
 
 const CREATED: Make = |context| context.new_stream().unwrap();
@@ -43,31 +41,26 @@ fn with_each_pair(test: impl Fn(&Arc<CudaStream>, Arc<CudaStream>)) {
     }
 }
 
-/// Leaves the write pending on the home stream, which `alloc_from_slice` would not.
-fn filled(pool: &Pool<Cuda>, value: f32) -> Buffer<f32, Cuda> {
-    let mut buffer = pool.alloc_zeroed(LEN).unwrap();
-    pool.backend().stream().memcpy_htod(&[value; LEN], &mut buffer).unwrap();
-    buffer
+fn tight_pool_on(home: &Arc<CudaStream>) -> Pool<Cuda> {
+    builder_on(home).limit(2 * MIB).build().unwrap()
 }
 
-/// Frees `buffer`, and fills its block anew on the home stream.
+/// Frees `buffer`, and fills its block anew on the home stream. Asking for all that the limit
+/// allows makes the pool stop waiting for the block's fences.
 fn recycle(pool: &Pool<Cuda>, buffer: Buffer<f32, Cuda>, value: f32) -> Buffer<f32, Cuda> {
     let address = buffer.address();
     drop(buffer);
+    pool.flush_thread_cache();
+    drop(pool.alloc_bytes(2 * MIB));
     let successor = filled(pool, value);
     assert_eq!(successor.address(), address);
     successor
 }
 
-#[track_caller]
-fn assert_all(buffer: &Buffer<f32, Cuda>, value: f32) {
-    assert_eq!(buffer.read_to_vec().unwrap(), [value; LEN]);
-}
-
 #[test]
 fn a_freed_block_is_reused_only_after_a_write_elsewhere() {
     with_each_pair(|home, side| {
-        let pool = pool_on(home);
+        let pool = tight_pool_on(home);
         let mut first = filled(&pool, 1.0);
         side.memcpy_htod(&[2.0; LEN], &mut first).unwrap();
         let second = recycle(&pool, first, 3.0);
@@ -79,7 +72,7 @@ fn a_freed_block_is_reused_only_after_a_write_elsewhere() {
 #[test]
 fn a_freed_block_is_reused_only_after_a_read_elsewhere() {
     with_each_pair(|home, side| {
-        let pool = pool_on(home);
+        let pool = tight_pool_on(home);
         let (source, mut copy) = (filled(&pool, 1.0), filled(&pool, 0.0));
         side.memcpy_dtod(&source, &mut copy).unwrap();
         assert_all(&recycle(&pool, source, 2.0), 2.0);
@@ -90,7 +83,7 @@ fn a_freed_block_is_reused_only_after_a_read_elsewhere() {
 #[test]
 fn freeing_by_hand_or_by_address_orders_the_same_way() {
     with_each_pair(|home, side| {
-        let pool = pool_on(home);
+        let pool = tight_pool_on(home);
         let [mut by_hand, mut by_address] = [1.0; 2].map(|value| filled(&pool, value));
         side.memset_zeros(&mut by_hand).unwrap();
         by_hand.free().unwrap();
@@ -106,7 +99,7 @@ fn freeing_by_hand_or_by_address_orders_the_same_way() {
 #[test]
 fn one_buffer_passes_from_stream_to_stream() {
     with_each_pair(|home, side| {
-        let (pool, saxpy) = (pool_on(home), Saxpy::load(home.context()));
+        let (pool, saxpy) = (tight_pool_on(home), Saxpy::load(home.context()));
         let third = CREATED(home.context());
         let (mut x, mut y) = (filled(&pool, 1.0), filled(&pool, 0.0));
         // Each step reads what the last one wrote, and writes what it read.
@@ -140,7 +133,7 @@ fn the_order_survives_merging_and_a_refused_request() {
 #[test]
 fn the_halves_of_a_buffer_can_be_on_two_streams() {
     with_each_pair(|home, side| {
-        let (pool, third) = (pool_on(home), CREATED(home.context()));
+        let (pool, third) = (tight_pool_on(home), CREATED(home.context()));
         let mut buffer = pool.alloc_zeroed::<u8>(4).unwrap();
         let (mut front, mut back) = buffer.split_mut_at(2).unwrap();
         side.memcpy_htod(&[1, 2], &mut front).unwrap();
@@ -166,7 +159,7 @@ fn streams_may_be_destroyed_before_their_buffers() {
 #[test]
 fn a_new_stream_with_an_old_handle_does_not_hide_the_old_work() {
     with_each_home(|home| {
-        let (pool, _keeps_tracking_on) = (pool_on(home), CREATED(home.context()));
+        let (pool, _keeps_tracking_on) = (tight_pool_on(home), CREATED(home.context()));
         let (source, mut copies) = (filled(&pool, 1.0), [0.0; 3].map(|it| filled(&pool, it)));
         for copy in &mut copies {
             CREATED(home.context()).memcpy_dtod(&source, copy).unwrap();
@@ -180,7 +173,7 @@ fn a_new_stream_with_an_old_handle_does_not_hide_the_old_work() {
 fn threads_read_one_buffer_on_their_own_streams_and_end() {
     for make in [CudaContext::per_thread_stream as Make, CREATED] {
         with_each_home(|home| {
-            let (pool, _keeps_tracking_on) = (pool_on(home), CREATED(home.context()));
+            let (pool, _keeps_tracking_on) = (tight_pool_on(home), CREATED(home.context()));
             let source = filled(&pool, 1.0);
             let mut copies = [0.0; 4].map(|value| filled(&pool, value));
             thread::scope(|scope| {
@@ -197,7 +190,7 @@ fn threads_read_one_buffer_on_their_own_streams_and_end() {
 #[test]
 fn the_per_thread_handle_is_another_stream_on_each_thread() {
     with_each_home(|home| {
-        let (pool, saxpy) = (pool_on(home), Saxpy::load(home.context()));
+        let (pool, saxpy) = (tight_pool_on(home), Saxpy::load(home.context()));
         let _keeps_tracking_on = CREATED(home.context());
         let per_thread = home.context().per_thread_stream();
         let (x, mut y) = (filled(&pool, 1.0), filled(&pool, 0.0));
@@ -211,12 +204,12 @@ fn the_per_thread_handle_is_another_stream_on_each_thread() {
 #[test]
 fn a_use_on_one_threads_stream_does_not_hide_an_overlapping_one() {
     with_each_home(|home| {
-        let (pool, saxpy) = (pool_on(home), Saxpy::load(home.context()));
+        let (pool, saxpy) = (tight_pool_on(home), Saxpy::load(home.context()));
         let _keeps_tracking_on = CREATED(home.context());
         let per_thread = home.context().per_thread_stream();
         let (x, mut y) = (filled(&pool, 1.0), filled(&pool, 0.0));
         // This thread's use begins before the other's, and is noted after it.
-        let outer = OnStream::read(&x, &per_thread);
+        let outer = OnStream::read(&x, &per_thread).unwrap();
         thread::scope(|scope| _ = scope.spawn(|| saxpy.add(&per_thread, &x, &mut y).unwrap()));
         drop(outer);
         assert_all(&recycle(&pool, x, 2.0), 2.0);
@@ -229,7 +222,11 @@ fn a_stream_of_another_device_is_ordered_too() {
     for make in [CudaContext::default_stream as Make, CREATED] {
         with_each_home(|home| {
             let Some(far) = other_context().map(|context| make(&context)) else { return };
-            let pool = builder_on(home).growth(device_buddy::Growth::Chunks).build().unwrap();
+            let pool = builder_on(home)
+                .growth(device_buddy::Growth::Chunks)
+                .limit(2 * MIB)
+                .build()
+                .unwrap();
             let mut buffer = filled(&pool, 1.0);
             assert_eq!(far.clone_dtoh(&buffer).unwrap(), [1.0; LEN]);
             far.memcpy_htod(&[2.0; LEN], &mut buffer).unwrap();
@@ -246,7 +243,8 @@ fn a_copy_between_pools_is_ordered_on_both_sides() {
     for (far_context, growth) in far_homes.into_iter().flat_map(|it| GROWTHS.map(|g| (it, g))) {
         with_each_pair(|home, side| {
             let Some(far_home) = far_context().map(|context| CREATED(&context)) else { return };
-            let [near, far] = [home, &far_home].map(|it| builder_on(it).growth(growth).build());
+            let [near, far] =
+                [home, &far_home].map(|it| builder_on(it).growth(growth).limit(2 * MIB).build());
             let (near, far) = (near.unwrap(), far.unwrap());
             let (mut source, mut target) = (filled(&near, 1.0), filled(&far, 0.0));
             target.copy_from(&source).unwrap();

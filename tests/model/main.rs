@@ -6,16 +6,27 @@
 //! - Stale and foreign handles are refused, and only wholly free chunks can be removed.
 //!
 //! **`Pool`**, with inline descriptors (`Host`) and with the slab (`Sim`), in both growth modes,
-//! under random settings, stalls and backend failures:
+//! under random settings, stalls and backend failures, with thread caches and without, with small
+//! requests kept apart or not, and with changing reuse and bypass controls:
 //! - Blocks are aligned and never overlap, contents survive, and `blocks()` is the model's list.
 //! - Every statistic is the model's. Reserved bytes are the backend's, and never pass the limit.
-//! - The pool does not grow while a free block holds the request.
+//! - The pool does not grow while a free block on the request's side holds it.
+//! - The cache takes exactly the blocks that it should, and serves the latest again with no call.
 //! - It is out of memory only if returning all idle memory would not have helped.
 //! - `trim` returns all that can be returned, and a free never blocks.
 //! - `free_raw` refuses every bad address, for the right reason.
 //! - The last buffer or clone returns everything, unless device work could not be ordered.
 //!
-//! **A repeated workload** on a range takes the same addresses and makes no backend call.
+//! **Several stalled streams** and threads, with per-thread streams, against vector clocks:
+//! - Bytes reach a stream only after all earlier work on them, and the backend only once the host
+//!   has seen that work end. None go back during a capture.
+//! - What is freed at home is reusable there with no call; what others are done with, before growth.
+//! - Nothing is stranded: a refusal means that neither merging nor returning memory would help.
+//! - The host blocks only for a trim, to make room, or to keep huge blocks from piling up.
+//! - A trim lets go of every stream that has no handle, buffer or thread.
+//!
+//! **A repeated workload** on a range takes the same addresses and makes no backend call, apart
+//! from the requests that thread caches serve.
 //!
 //! **Damaged inline descriptors** are reported once and never handed out again; no intact block is
 //! reported, no payload changes, and no request fails for it.
@@ -31,7 +42,7 @@ use device_buddy::{
     backend::{Host, Sim},
 };
 use script::for_all;
-use shadow::{arena, corruption, pool, repeat};
+use shadow::{arena, corruption, pool, repeat, streams};
 
 #[test]
 fn an_arena_matches_its_model() {
@@ -56,6 +67,16 @@ fn a_device_range_matches_its_model() {
 #[test]
 fn device_chunks_match_their_model() {
     for_all(5, 100, |script| pool::run::<Sim>(Growth::Chunks, &script.0));
+}
+
+#[test]
+fn streams_share_a_range_in_order() {
+    for_all(10, 150, |script| streams::run(Growth::Range, &script.0));
+}
+
+#[test]
+fn streams_share_chunks_in_order() {
+    for_all(11, 150, |script| streams::run(Growth::Chunks, &script.0));
 }
 
 #[test]

@@ -1,7 +1,13 @@
 //! What the properties and the fuzz targets have found, cut down to its cause.
 
-use crate::shadow::watched::Watched;
-use device_buddy::{Pool, backend::Sim};
+use crate::shadow::{
+    streams::{
+        clocked::{Clocked, OWN_QUEUE, Stream},
+        worker::Worker,
+    },
+    watched::Watched,
+};
+use device_buddy::{Error, Pool, backend::Sim};
 
 const MIB: usize = 1 << 20;
 
@@ -29,7 +35,7 @@ fn idle_memory_is_returned_for_a_request_that_only_a_range_can_hold() {
 
 #[test]
 fn an_aligned_request_takes_the_same_gap_once_the_range_has_grown() {
-    let pool = Pool::builder(Sim::new()).build().unwrap();
+    let pool = Pool::builder(Sim::new()).thread_cache(0).build().unwrap();
     let workload = || {
         let [_first, misaligned, _between, aligned, _rest] =
             [256, 512, 3328, 512, 2 * MIB - 4608].map(|size| pool.alloc_bytes(size).unwrap());
@@ -42,4 +48,61 @@ fn an_aligned_request_takes_the_same_gap_once_the_range_has_grown() {
         pool.stats().backend_calls
     };
     assert_eq!(workload(), workload());
+}
+
+/// A device with a stalled home stream.
+fn clocked() -> Clocked {
+    let backend = Clocked::default();
+    OWN_QUEUE.set(backend.device().add_queue());
+    backend
+}
+
+#[test]
+fn threads_that_allocate_while_they_end_do_not_share_blocks() {
+    let backend = clocked();
+    let pool = Pool::builder(backend.clone()).build().unwrap();
+    let pool = pool.on_stream(Stream::PerThread).unwrap();
+    for _ in 0..2 {
+        let queue = backend.device().add_queue();
+        let (worker, early, late) = (Worker::start(queue), pool.clone(), pool.clone());
+        worker.run(move || early.flush_thread_cache());
+        let address = worker.exit(move || late.alloc_bytes(MIB).unwrap().address());
+
+        let (timeline, bytes) = (&mut backend.device().timeline, address..address + MIB);
+        assert_eq!(timeline.racing(&bytes, Some(queue)), None);
+        timeline.launch(queue, bytes);
+    }
+}
+
+#[test]
+fn the_fast_path_opens_again_once_a_trim_has_taken_the_last_huge_block() {
+    let backend = clocked();
+    let pool = Pool::builder(backend.clone()).huge_threshold(4 * MIB).build().unwrap();
+    let _small = pool.alloc_bytes(MIB).unwrap();
+    let huge = pool.alloc_bytes(4 * MIB).unwrap();
+    backend.device().timeline.launch(0, huge.address()..huge.address() + 4 * MIB);
+    drop(huge);
+    assert_eq!(pool.trim(), Ok(4 * MIB));
+
+    let queries = backend.device().capture_queries;
+    drop(pool.alloc_bytes(MIB).unwrap());
+    assert_eq!(backend.device().capture_queries, queries);
+}
+
+#[test]
+fn a_growth_that_fails_during_a_capture_returns_nothing_until_afterwards() {
+    // With no room the range stays empty; with some, it has pages.
+    for capacity in [0, 2 * MIB] {
+        let backend = clocked();
+        let mut watched = Watched::new(backend.clone());
+        watched.capacity = capacity;
+        watched.properties.ranges.as_mut().unwrap().piece = Some(2 * MIB);
+        let pool = Pool::builder(watched).build().unwrap();
+
+        backend.device().is_capturing = true;
+        assert!(matches!(pool.alloc_bytes(4 * MIB), Err(Error::OutOfMemory(_))));
+        backend.device().is_capturing = false;
+        assert_eq!(backend.device().violations, [""; 0]);
+        assert_eq!((pool.trim(), pool.stats().chunks), (Ok(capacity), 0));
+    }
 }

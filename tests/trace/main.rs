@@ -4,6 +4,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod places;
 mod reader;
 mod replay;
 mod verify;

@@ -44,8 +44,9 @@ fn a_small_log_gives_the_figures_worked_out_for_it() {
 fn each_run_counts_requested_bytes_and_its_own_calls() {
     let pool = pool();
     Replay::new(&pool).run(events(SMALL)).unwrap();
-    let report = Replay::new(&pool).run(events(&log_of(&["allocate,1,10", "allocate,2,1"])));
-    assert_eq!(figures(report.unwrap()), (2, 11, 4 * MIB, 0));
+    let report =
+        Replay::new(&pool).run(events(&log_of(&["allocate,1,100000", "allocate,2,100001"])));
+    assert_eq!(figures(report.unwrap()), (2, 200_001, 4 * MIB, 0));
 }
 
 #[test]
@@ -97,7 +98,7 @@ fn the_written_log_has_the_pools_addresses_and_replays_alike() {
     let (pool, mut log) = (pool(), Vec::new());
     let report = Replay::new(&pool).log(&mut log).run(events(SMALL)).unwrap();
     let log = String::from_utf8(log).unwrap();
-    assert!(log.starts_with("Thread,Time,Action,Pointer,Size,Stream\n0,00:"), "{log}");
+    assert!(log.starts_with("Thread,Time,Action,Pointer,Size,Stream\n7,00:"), "{log}");
     assert_eq!(figures(replay(&log).unwrap()), figures(report));
 
     let base = pool.blocks()[0].start;

@@ -25,6 +25,7 @@ struct Faulty<M> {
 unsafe impl<M: Memory> Backend for Faulty<M> {
     type Memory = M;
     type Handle = ();
+    type Stream = ();
     type Fence = Infallible;
     type Usage = ();
 
@@ -60,7 +61,9 @@ unsafe impl<M: Memory> Backend for Faulty<M> {
         Err(BackendError::Unsupported("copying"))
     }
 
-    fn fence(&self) -> Result<Option<Infallible>, BackendError> {
+    fn home_stream(&self) {}
+
+    fn fence(&self, (): &()) -> Result<Option<Infallible>, BackendError> {
         Ok(None)
     }
 

@@ -4,7 +4,7 @@
 //! them from the next call in place of doing that call's work, which a fence cannot afford.
 
 use crate::backend::BackendError;
-use cudarc::driver::{DriverError, sys};
+use cudarc::driver::{CudaContext, DriverError, sys};
 use std::{mem::MaybeUninit, sync::OnceLock};
 
 /// Calls a driver function, and names it if it fails.
@@ -44,12 +44,28 @@ pub unsafe fn output<T>(
     Ok(unsafe { value.assume_init() })
 }
 
+pub fn has_attribute(
+    device: sys::CUdevice,
+    attribute: sys::CUdevice_attribute,
+) -> Result<bool, BackendError> {
+    // SAFETY: the call writes one integer.
+    Ok(unsafe { output(|value| call!(cuDeviceGetAttribute(value, attribute, device))) }? != 0)
+}
+
+/// Runs a call of cudarc's, which would otherwise get a stored error in place of the user's next.
+pub fn sparing_stored_error<T>(context: &CudaContext, work: impl FnOnce() -> T) -> T {
+    let stored = context.check_err();
+    let result = work();
+    context.record_err(stored);
+    result
+}
+
 /// Makes sure that the driver is there, since cudarc panics when a library or a symbol is not.
 pub fn probe() -> Result<(), BackendError> {
     /// In cudarc's order, so that both find the same library.
     const LIBRARIES: [&str; 3] = ["libcuda.so", "libcuda.so.1", "nvcuda.dll"];
     /// The youngest functions that the backend calls: a driver with these has the rest.
-    const SYMBOLS: [&str; 3] = ["cuInit", "cuMemMap", "cuDevicePrimaryCtxRelease_v2"];
+    const SYMBOLS: [&str; 3] = ["cuInit", "cuMemMap", "cuGraphInstantiateWithFlags"];
     // Kept loaded, because drivers do not survive being unloaded.
     static DRIVER: OnceLock<libloading::Library> = OnceLock::new();
 
@@ -69,7 +85,7 @@ pub fn probe() -> Result<(), BackendError> {
     // SAFETY: the symbols are looked up, never called.
     let has = |name| unsafe { driver.get::<unsafe extern "C" fn()>(name) }.is_ok();
     if !SYMBOLS.into_iter().all(has) {
-        return Err(BackendError::NoDriver("the CUDA driver is older than version 11"));
+        return Err(BackendError::NoDriver("the CUDA driver is older than version 11.4"));
     }
     Ok(())
 }
@@ -84,6 +100,28 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
+    #[inline]
+    pub fn of(context: &CudaContext) -> Self {
+        Self(context.cu_ctx())
+    }
+
+    /// Like `run`, for calls that would invalidate a capture unless the thread's mode is relaxed.
+    pub fn run_relaxed<T>(
+        self,
+        work: impl FnOnce() -> Result<T, BackendError>,
+    ) -> Result<T, BackendError> {
+        self.run(|| {
+            let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+            // SAFETY: the call reads and writes one mode.
+            let mut exchange = || unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
+            exchange()?;
+            let result = work();
+            // Failing here must not undo `work`, whose result has to be owned.
+            _ = exchange().or_else(|_| exchange());
+            result
+        })
+    }
+
     /// Runs `work` with this context current, then puts back the one that was. The pool is called
     /// from within cudarc's methods, which have bound a context and rely on it.
     pub fn run<T>(self, work: impl FnOnce() -> Result<T, BackendError>) -> Result<T, BackendError> {
@@ -119,6 +157,35 @@ impl Drop for KeepCurrent {
             // SAFETY: the driver checks context handles.
             _ = unsafe { call!(cuCtxSetCurrent(before.0)) };
         }
+    }
+}
+
+/// A value of cudarc's whose drop leaves the caller's context current.
+#[derive(Debug)]
+pub struct Contained<T> {
+    value: T,
+    /// After `value`, so that it is dropped after it.
+    callers_context: Option<KeepCurrent>,
+}
+
+impl<T> Contained<T> {
+    pub fn new(value: T) -> Self {
+        Self { value, callers_context: None }
+    }
+}
+
+impl<T> std::ops::Deref for Contained<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T> Drop for Contained<T> {
+    fn drop(&mut self) {
+        self.callers_context = Some(KeepCurrent::new());
     }
 }
 

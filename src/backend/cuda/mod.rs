@@ -1,18 +1,32 @@
 //! GPU memory from the CUDA driver, through cudarc.
 
+mod builder;
+mod capture;
+pub(crate) mod copies;
 mod driver;
+mod event;
+mod fence;
+mod graph;
 mod open;
+mod pinned;
+mod queue;
 mod stream;
 mod usage;
 mod vmm;
 
-pub(crate) use usage::Access;
+pub use builder::{CudaBuilder, Sharing};
+pub(crate) use capture::Recording;
+pub(crate) use driver::{KeepCurrent, sparing_stored_error};
+pub(crate) use graph::{Executable, Launches};
+pub use pinned::Pinned;
+pub use queue::CudaQueue;
+pub(crate) use usage::{Access, Use};
 
-use super::{Backend, BackendError, DeviceMemory, Properties, Region, Span};
-use cudarc::driver::{CudaStream, SyncOnDrop, sys};
-use driver::{KeepCurrent, call, output};
+use super::{Backend, BackendError, DeviceMemory, Keeper, Properties, Region, Span};
+use cudarc::driver::CudaContext;
+use driver::{Contained, call, output};
+use fence::Fence;
 use std::sync::Arc;
-use stream::{Event, Stream};
 use usage::Usage;
 
 /// The memory of one CUDA device: `cuMemAlloc` chunks, or a virtual range that grows.
@@ -22,7 +36,7 @@ use usage::Usage;
 ///
 /// let pool = Pool::builder(Cuda::open(0)?).build()?;
 /// let x = pool.alloc_from_slice(&[1.0f32, 2.0, 3.0])?;
-/// assert_eq!(pool.backend().stream().clone_dtoh(&x)?, [1.0, 2.0, 3.0]);
+/// assert_eq!(pool.stream().clone_dtoh(&x)?, [1.0, 2.0, 3.0]);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///
@@ -30,61 +44,28 @@ use usage::Usage;
 /// [`interop::cudarc`](crate::interop::cudarc) for copies, kernels and other streams.
 #[derive(Debug)]
 pub struct Cuda {
-    /// Keeps `home` and its context alive.
-    pub(crate) stream: Arc<CudaStream>,
-    home: Stream,
-    device: sys::CUdevice,
+    pub(crate) home: CudaQueue,
+    mapper: vmm::Mapper,
     properties: Properties,
-    /// These two come after `stream`, so that they are dropped after it.
-    _borrowed: Option<open::Borrowed>,
-    _callers_context: Option<KeepCurrent>,
-}
-
-impl Drop for Cuda {
-    fn drop(&mut self) {
-        self._callers_context = Some(KeepCurrent::new());
-    }
+    /// Their access to chunks would end with them.
+    _peers: Vec<Contained<Arc<CudaContext>>>,
+    /// After `home`, so that it is dropped after it.
+    borrowed: Option<open::Borrowed>,
 }
 
 impl Cuda {
-    /// Orders a use of a buffer on `stream`, and returns the guard that notes its end.
-    pub(crate) fn begin_use<'a>(
-        &self,
-        usage: &'a Usage,
-        stream: &'a CudaStream,
-        access: Access,
-    ) -> SyncOnDrop<'a> {
-        usage.begin(self.home, stream, access)
-    }
-
     fn run<T>(&self, work: impl FnOnce() -> Result<T, BackendError>) -> Result<T, BackendError> {
-        self.home.context.run(work)
-    }
-
-    /// Queues work on `span` on the home stream, behind its uses elsewhere.
-    fn queue(
-        &self,
-        span: &Span<'_, Self>,
-        access: Access,
-        work: impl FnOnce(sys::CUdeviceptr, usize, sys::CUstream) -> Result<(), BackendError>,
-    ) -> Result<(), BackendError> {
-        span.usage.order(self.home, access)?;
-        self.run(|| work(span.address as u64, span.size, self.home.raw()))
-    }
-
-    /// Waits for a copy that has borrowed host memory. That may be pinned, and then the driver
-    /// reaches it after the call has returned.
-    fn finish_host_copy(&self) -> Result<(), BackendError> {
-        self.home.synchronize().or_else(|_| self.home.synchronize())
+        self.home.stream.context.run_relaxed(work)
     }
 }
 
 // SAFETY: the driver's allocations and reservations are disjoint and aligned to at least 256 bytes.
-// All work goes to the home stream, behind the uses that `Usage` has noted.
+// All work goes through `Usage`, which orders it and notes what a home stream does not cover.
 unsafe impl Backend for Cuda {
     type Memory = DeviceMemory;
     type Handle = ();
-    type Fence = Event;
+    type Stream = CudaQueue;
+    type Fence = Fence;
     type Usage = Usage;
 
     fn properties(&self) -> Properties {
@@ -118,7 +99,7 @@ unsafe impl Backend for Cuda {
         size: usize,
     ) -> Result<(), BackendError> {
         // SAFETY: the caller names unmapped pages of one of our ranges.
-        self.run(|| unsafe { vmm::map(self.device, (range.address + offset) as u64, size) })
+        self.run(|| unsafe { self.mapper.map((range.address + offset) as u64, size) })
     }
 
     unsafe fn unmap(
@@ -137,27 +118,18 @@ unsafe impl Backend for Cuda {
     }
 
     unsafe fn zero(&self, target: Span<'_, Self>) -> Result<(), BackendError> {
-        // SAFETY: the span is live and the caller's alone.
-        let fill = |to, size, stream| unsafe { call!(cuMemsetD8Async(to, 0, size, stream)) };
-        self.queue(&target, Access::Write, fill)
+        // SAFETY: the caller's promise.
+        unsafe { copies::zero(target) }
     }
 
     unsafe fn write(&self, target: Span<'_, Self>, source: &[u8]) -> Result<(), BackendError> {
-        let from = source.as_ptr().cast();
-        // SAFETY: as in `zero`; `source` is as long, and borrowed until the copy has ended.
-        let copy =
-            |to, size, stream| unsafe { call!(cuMemcpyHtoDAsync_v2(to, from, size, stream)) };
-        self.queue(&target, Access::Write, copy)?;
-        self.finish_host_copy()
+        // SAFETY: the caller's promise.
+        unsafe { copies::write(target, source) }
     }
 
     unsafe fn read(&self, source: Span<'_, Self>, target: &mut [u8]) -> Result<(), BackendError> {
-        let to = target.as_mut_ptr().cast();
-        // SAFETY: the span is live; `target` is as long, and borrowed until the copy has ended.
-        let copy =
-            |from, size, stream| unsafe { call!(cuMemcpyDtoHAsync_v2(to, from, size, stream)) };
-        self.queue(&source, Access::Read, copy)?;
-        self.finish_host_copy()
+        // SAFETY: the caller's promise.
+        unsafe { copies::read(source, target) }
     }
 
     unsafe fn copy(
@@ -165,40 +137,65 @@ unsafe impl Backend for Cuda {
         target: Span<'_, Self>,
         source: Span<'_, Self>,
     ) -> Result<(), BackendError> {
-        let (here, there, from) = (self.home, source.backend.home, source.address as u64);
-        if here != there {
-            here.follow(there)?;
+        // SAFETY: the caller's promise.
+        unsafe { copies::copy(target, source) }
+    }
+
+    fn home_stream(&self) -> CudaQueue {
+        self.home.clone()
+    }
+
+    fn fence(&self, queue: &CudaQueue) -> Result<Option<Fence>, BackendError> {
+        Ok(queue.stream.mark_if_busy()?.map(Fence::at))
+    }
+
+    fn has_passed(&self, fence: &Fence) -> Result<bool, BackendError> {
+        fence.event()?.has_passed()
+    }
+
+    fn wait(&self, fence: &Fence) -> Result<(), BackendError> {
+        fence.event()?.synchronize()
+    }
+
+    fn follow(&self, queue: &CudaQueue, fence: &Fence) -> Result<(), BackendError> {
+        queue.stream.follow_event(fence.event()?)
+    }
+
+    fn stream_id(&self, queue: &CudaQueue) -> Result<u64, BackendError> {
+        if queue.stream.context != self.home.stream.context {
+            return Err(BackendError::Unsupported("allocating for a stream of another context"));
         }
-        source.usage.order(here, Access::Read)?;
-        // SAFETY: both spans are live and as long, and the target is the caller's alone.
-        self.queue(&target, Access::Write, |to, size, stream| unsafe {
-            if here.context == there.context {
-                call!(cuMemcpyDtoDAsync_v2(to, from, size, stream))
-            } else {
-                call!(cuMemcpyPeerAsync(to, here.context.0, from, there.context.0, size, stream))
+        Ok(queue.stream.id())
+    }
+
+    fn stream_of_this_thread(&self, queue: &CudaQueue) -> Option<CudaQueue> {
+        queue.stream.stands_for_each_threads().then(|| queue.on_this_thread())
+    }
+
+    fn may_release(&self, queue: &CudaQueue) -> Result<bool, BackendError> {
+        capture::with_shadow_of(queue.stream, |shadow| {
+            match (shadow, queue.stream.is_capturing()?) {
+                (None, Some(true)) => Err(BackendError::Capturing),
+                // Freeing may synchronize the device, and that would invalidate any capture on it.
+                (_, is_capturing) => Ok(is_capturing == Some(false) && !capture::is_any_running()),
             }
-        })?;
-        if here != there {
-            // The source's pool may write to its block, or reuse it, only after this read.
-            there.follow(here).inspect_err(|_| source.usage.mark_unordered())?;
-        }
-        Ok(())
-    }
-
-    fn fence(&self) -> Result<Option<Event>, BackendError> {
-        Event::record(self.home).map(Some)
-    }
-
-    fn has_passed(&self, fence: &Event) -> Result<bool, BackendError> {
-        fence.has_passed()
-    }
-
-    fn wait(&self, fence: &Event) -> Result<(), BackendError> {
-        fence.synchronize()
+        })
     }
 
     #[inline]
-    fn join(&self, usage: &Usage) -> Result<(), BackendError> {
-        usage.order(self.home, Access::Write)
+    fn is_unused(&self, usage: &Usage) -> bool {
+        usage.is_empty()
+    }
+
+    fn note_use(&self, usage: &Usage, queue: &CudaQueue) -> Result<(), BackendError> {
+        usage.note_past(queue)
+    }
+
+    fn fences_of(&self, usage: &Usage) -> Result<Vec<(u64, Fence)>, BackendError> {
+        usage.fences(Access::Write)
+    }
+
+    fn keeper_of(&self, usage: &Usage) -> Option<Arc<Keeper>> {
+        usage.keeper()
     }
 }

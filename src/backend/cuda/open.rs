@@ -1,12 +1,10 @@
 //! The ways to get a CUDA backend.
 
 use super::{
-    Cuda,
-    driver::{KeepCurrent, call, failure, output, probe},
-    stream::Stream,
-    vmm,
+    Cuda, CudaBuilder,
+    driver::{Contained, KeepCurrent, call, failure, output, probe},
 };
-use crate::backend::{BackendError, Properties, Ranges, properties::DEVICE_PIECE};
+use crate::backend::BackendError;
 use cudarc::driver::{CudaContext, CudaStream, sys};
 use std::sync::Arc;
 
@@ -26,9 +24,7 @@ impl Cuda {
     ///
     /// Unlike cudarc's `CudaContext::new`, this does not panic when there is no driver.
     pub fn open(ordinal: usize) -> Result<Self, BackendError> {
-        check_ordinal(ordinal)?;
-        let _callers_context = KeepCurrent::new();
-        Self::new(&CudaContext::new(ordinal).map_err(|error| failure("CudaContext::new", error))?)
+        Self::new(&*open_context(ordinal)?)
     }
 
     /// The device of a cudarc context, with its default stream as the home stream.
@@ -38,17 +34,14 @@ impl Cuda {
 
     /// The device of a cudarc stream, with that stream as the home stream.
     ///
-    /// The per-thread stream is refused: it is another stream on each thread, while a pool's blocks
-    /// pass between threads. Buffers can still be used on it.
+    /// With the per-thread stream, a buffer's home is the stream of the thread that allocated it.
     pub fn on_stream(stream: &Arc<CudaStream>) -> Result<Self, BackendError> {
-        let home = Stream::of(stream);
-        if home.is_per_thread() {
-            return Err(BackendError::Unsupported("the per-thread stream as a home stream"));
-        }
-        let device = stream.context().cu_device();
-        let properties = home.context.run(|| properties(device))?;
-        let stream = Arc::clone(stream);
-        Ok(Self { stream, home, device, properties, _borrowed: None, _callers_context: None })
+        Self::builder(stream).build()
+    }
+
+    /// Like [`on_stream`](Self::on_stream), for memory that other devices or processes reach.
+    pub fn builder(stream: &Arc<CudaStream>) -> CudaBuilder {
+        CudaBuilder::new(stream.into())
     }
 
     /// A context and a home stream that other code made and owns. A null stream is the default one.
@@ -76,9 +69,16 @@ impl Cuda {
         let stream = unsafe { wrapped.wrap_borrowed_stream(stream) };
         drop(wrapped);
         let mut backend = Self::on_stream(&stream)?;
-        backend._borrowed = Some(borrowed);
+        backend.borrowed = Some(borrowed);
         Ok(backend)
     }
+}
+
+pub(super) fn open_context(ordinal: usize) -> Result<Contained<Arc<CudaContext>>, BackendError> {
+    check_ordinal(ordinal)?;
+    let _callers_context = KeepCurrent::new();
+    let context = CudaContext::new(ordinal).map_err(|error| failure("CudaContext::new", error))?;
+    Ok(Contained::new(context))
 }
 
 /// Makes sure that there is a driver, and that it has this device.
@@ -94,15 +94,4 @@ fn check_ordinal(ordinal: usize) -> Result<(), BackendError> {
         return Err(BackendError::NoDevice(ordinal));
     }
     Ok(())
-}
-
-fn properties(device: sys::CUdevice) -> Result<Properties, BackendError> {
-    // SAFETY: the call writes one size.
-    let capacity: usize = unsafe { output(|bytes| call!(cuDeviceTotalMem_v2(bytes, device))) }?;
-    let ranges = vmm::page_size(device)?.map(|page| Ranges {
-        page,
-        span: capacity.saturating_mul(2),
-        piece: DEVICE_PIECE.checked_next_multiple_of(page),
-    });
-    Ok(Properties { capacity, ranges, ..Properties::new(256) })
 }

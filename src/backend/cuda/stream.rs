@@ -1,33 +1,79 @@
-//! Streams and events by their raw handles, each used in its own context.
+//! Streams by their raw handles, and ordering between them.
 
-use super::driver::{Context, call, outcome, output};
+use super::{
+    capture,
+    driver::{Context, call, outcome, output},
+    event::{Event, RawEvent},
+};
 use crate::backend::BackendError;
 use cudarc::driver::{CudaStream, sys};
+use std::{
+    cell::Cell,
+    sync::atomic::{AtomicU64, Ordering},
+};
 
 const LEGACY: usize = 0x1;
 const PER_THREAD: usize = 0x2;
 
-/// A stream that something else keeps alive. Two are equal if they are the same queue, except that
-/// the per-thread handle is another queue on each thread.
+/// A stream that something else keeps alive. Two are equal if they are the same queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stream {
     pub context: Context,
     handle: usize,
+    /// Whose per-thread stream it is; 0 for other streams, and for that of no thread in particular.
+    thread: u64,
+}
+
+/// Never 0 and never reused. Unlike `std`'s id, it can be read while the thread ends.
+fn this_thread() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    thread_local!(static ID: Cell<u64> = const { Cell::new(0) });
+    if ID.get() == 0 {
+        ID.set(NEXT.fetch_add(1, Ordering::Relaxed));
+    }
+    ID.get()
 }
 
 impl Stream {
-    pub fn of(stream: &CudaStream) -> Self {
+    pub fn new(context: Context, handle: sys::CUstream) -> Self {
         // Null is another name for the legacy stream.
-        let handle = stream.cu_stream().expose_provenance().max(LEGACY);
-        Self { context: Context(stream.context().cu_ctx()), handle }
+        Self { context, handle: handle.expose_provenance().max(LEGACY), thread: 0 }
     }
 
+    /// The queue that cudarc's work on `stream` goes to, from the calling thread.
+    #[inline]
+    pub fn of(stream: &CudaStream) -> Self {
+        Self::new(Context::of(stream.context()), stream.cu_stream()).on_this_thread()
+    }
+
+    #[inline]
+    pub fn on_this_thread(self) -> Self {
+        if self.is_per_thread() { Self { thread: this_thread(), ..self } } else { self }
+    }
+
+    /// The stream that both follows and precedes all per-thread streams of the context.
+    pub fn legacy(self) -> Self {
+        Self { handle: LEGACY, thread: 0, ..self }
+    }
+
+    /// No handle names another thread's stream, so the legacy stream stands in for it.
     pub fn raw(self) -> sys::CUstream {
-        std::ptr::with_exposed_provenance_mut(self.handle)
+        let is_nameable = self == self.on_this_thread();
+        std::ptr::with_exposed_provenance_mut(if is_nameable { self.handle } else { LEGACY })
     }
 
+    /// Unique among the live streams of a context.
+    pub fn id(self) -> u64 {
+        if self.thread == 0 { self.handle as u64 } else { 1 << 63 | self.thread }
+    }
+
+    #[inline]
     pub fn is_per_thread(self) -> bool {
         self.handle == PER_THREAD
+    }
+
+    pub fn stands_for_each_threads(self) -> bool {
+        self.is_per_thread() && self.thread == 0
     }
 
     /// Whether somebody created it, unlike the legacy and per-thread streams.
@@ -35,71 +81,85 @@ impl Stream {
         self.handle > PER_THREAD
     }
 
+    /// Whether work on it would go into a capture; `None` if it would break that of another stream.
+    pub fn is_capturing(self) -> Result<Option<bool>, BackendError> {
+        const IMPLICIT: i32 = sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT as i32;
+        // SAFETY: the stream is alive, and the call writes one status.
+        let ask = || unsafe { output(|status| call!(cuStreamIsCapturing(self.raw(), status))) };
+        match self.context.run(ask) {
+            Ok(status) => {
+                Ok(Some(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE))
+            }
+            Err(BackendError::Call { code: IMPLICIT, .. }) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub fn refuse_capture(self) -> Result<(), BackendError> {
+        (self.is_capturing()? == Some(false)).then_some(()).ok_or(BackendError::Capturing)
+    }
+
+    /// Runs `work` on this stream or, while a pool captures it, on its shadow.
+    fn outside_capture<T>(
+        self,
+        work: impl FnOnce(Self) -> Result<T, BackendError>,
+    ) -> Result<T, BackendError> {
+        capture::with_shadow_of(self, |shadow| match shadow {
+            Some(shadow) => work(shadow),
+            None => self.refuse_capture().and_then(|()| work(self)),
+        })
+    }
+
+    /// Marks its work so far.
+    pub fn mark(self) -> Result<Event, BackendError> {
+        self.outside_capture(Event::record)
+    }
+
+    /// The same, unless that work has ended.
+    pub fn mark_if_busy(self) -> Result<Option<Event>, BackendError> {
+        self.outside_capture(|stream| {
+            // Asking the legacy stream says nothing of the streams that it stands in for.
+            if stream == stream.on_this_thread() && stream.is_idle()? {
+                return Ok(None);
+            }
+            Event::record(stream).map(Some)
+        })
+    }
+
+    fn is_idle(self) -> Result<bool, BackendError> {
+        // SAFETY: the stream is alive.
+        self.context.run_relaxed(|| match unsafe { sys::cuStreamQuery(self.raw()) } {
+            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            code => outcome("cuStreamQuery", code).map(|()| true),
+        })
+    }
+
+    /// It must not be capturing.
     pub fn synchronize(self) -> Result<(), BackendError> {
         // SAFETY: the stream is alive.
-        self.context.run(|| unsafe { call!(cuStreamSynchronize(self.raw())) })
+        self.context.run_relaxed(|| unsafe { call!(cuStreamSynchronize(self.raw())) })
+    }
+
+    /// It must not be capturing.
+    pub fn wait_for(self, event: RawEvent) -> Result<(), BackendError> {
+        // SAFETY: the stream and the event are alive.
+        self.context.run(|| unsafe { call!(cuStreamWaitEvent(self.raw(), event.handle, 0)) })
     }
 
     /// Makes later work here follow `event`. If the device cannot wait, the host does.
-    pub fn follow_event(self, event: sys::CUevent) -> Result<(), BackendError> {
-        // SAFETY: the stream and the event are alive.
-        let on_device =
-            self.context.run(|| unsafe { call!(cuStreamWaitEvent(self.raw(), event, 0)) });
-        // SAFETY: as above.
-        on_device.or_else(|_| self.context.run(|| unsafe { call!(cuEventSynchronize(event)) }))
+    pub fn follow_event(self, event: RawEvent) -> Result<(), BackendError> {
+        self.outside_capture(|stream| stream.wait_for(event)).or_else(|_| event.synchronize())
     }
 
     /// Makes later work here follow all that is now on `other`.
     pub fn follow(self, other: Self) -> Result<(), BackendError> {
-        match Event::record(other) {
-            Ok(event) => self.follow_event(event.handle),
-            Err(_) => other.synchronize(),
+        if self == other {
+            return Ok(());
         }
-    }
-}
-
-/// A point on a stream.
-#[derive(Debug)]
-pub struct Event {
-    context: Context,
-    handle: sys::CUevent,
-}
-
-// SAFETY: the driver lets any thread use an event.
-unsafe impl Send for Event {}
-
-impl Event {
-    pub(super) fn record(stream: Stream) -> Result<Self, BackendError> {
-        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-        stream.context.run(|| {
-            // SAFETY: the first call writes the event that the second uses, on a live stream.
-            unsafe {
-                let handle = output(|event| call!(cuEventCreate(event, flags)))?;
-                let event = Self { context: stream.context, handle };
-                call!(cuEventRecord(handle, stream.raw())).map(|()| event)
-            }
-        })
-    }
-
-    pub(super) fn has_passed(&self) -> Result<bool, BackendError> {
-        // SAFETY: the event is alive.
-        self.context.run(|| match unsafe { sys::cuEventQuery(self.handle) } {
-            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            code => outcome("cuEventQuery", code).map(|()| true),
-        })
-    }
-
-    pub(super) fn synchronize(&self) -> Result<(), BackendError> {
-        // SAFETY: the event is alive.
-        self.context.run(|| unsafe { call!(cuEventSynchronize(self.handle)) })
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        // SAFETY: this is the event's last use; the driver keeps it for waits that are queued.
-        let destroy = || self.context.run(|| unsafe { call!(cuEventDestroy_v2(self.handle)) });
-        // Nobody else will try again. Past that, it leaks: a `Drop` has no one to tell.
-        _ = destroy().or_else(|_| destroy());
+        match other.mark() {
+            Ok(event) => self.follow_event(*event),
+            Err(BackendError::Capturing) => Err(BackendError::Capturing),
+            Err(_) => other.outside_capture(Self::synchronize),
+        }
     }
 }

@@ -1,15 +1,28 @@
-//! Ordering a buffer's use on streams other than the home stream.
+//! Ordering a buffer's uses on streams other than its home, and in graphs.
 //!
 //! Such a stream first waits for the home stream, and so for the block's earlier owners. The buffer
-//! keeps an event for each such stream, which the home stream waits for before it reuses the block.
+//! keeps the end of its last use on each, for conflicting uses and the block's next owner to follow.
 
-use super::{driver::KeepCurrent, stream::Stream};
-use crate::backend::BackendError;
-use cudarc::driver::{CudaEvent, CudaStream, SyncOnDrop, sys};
+use super::{
+    capture,
+    fence::{End, Fence},
+    graph::Launches,
+    queue::CudaQueue,
+    stream::Stream,
+};
+use crate::{
+    backend::{BackendError, Keeper, lazy_box::LazyBox},
+    sync::Mutex,
+};
+use cudarc::driver::{CudaContext, CudaStream, SyncOnDrop, sys};
+
 use std::sync::{
-    OnceLock,
+    Arc, OnceLock,
     atomic::{AtomicBool, Ordering::Relaxed},
 };
+
+/// Past this many streams, the per-thread streams of further threads share one entry.
+const OWN_ENTRIES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
@@ -17,111 +30,330 @@ pub enum Access {
     Write,
 }
 
-/// The streams that one buffer has been used on, besides the home stream.
-///
-/// The list only grows, so cudarc's guards can borrow its events. The flags need no ordering of
-/// their own: whatever lets a use follow a write, or a free follow a use, has given it.
+/// Whose guard notes the end of a use.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Guard {
+    Own,
+    Cudarc,
+}
+
+/// What one buffer has been used on, besides its home stream.
 #[derive(Debug, Default)]
-pub struct Usage {
+pub struct Usage(LazyBox<Uses>);
+
+/// The flags need no ordering of their own: whatever lets a use follow a write, or a free follow a
+/// use, has given it.
+#[derive(Debug, Default)]
+struct Uses {
+    /// This list only grows, so cudarc's guards can borrow its events.
     first: OnceLock<Box<Visit>>,
+    graphs: Mutex<Vec<GraphUse>>,
     is_unordered: AtomicBool,
 }
 
 #[derive(Debug)]
 struct Visit {
-    /// Only compared: the stream may be gone, and another may have its handle.
+    /// Only compared: a created stream may be gone, and another may have its handle.
     stream: Stream,
-    last_use: CudaEvent,
+    end: Arc<End>,
     has_written: AtomicBool,
     next: OnceLock<Box<Visit>>,
 }
 
+#[derive(Clone, Debug)]
+struct GraphUse {
+    launches: Arc<Launches>,
+    has_written: bool,
+    /// The graph is launched on the buffer's home stream.
+    is_at_home: bool,
+    /// Not so for a buffer of the graph's own pool, whose block stays the graph's anyway.
+    is_kept: bool,
+}
+
+/// A use that has been ordered, and whose work is to be queued before this is dropped.
+#[derive(Debug)]
+pub struct Use<'a> {
+    usage: &'a Usage,
+    pub stream: Stream,
+    /// `None` if nothing has to be noted.
+    ending: Option<Ending<'a>>,
+}
+
+#[derive(Debug)]
+enum Ending<'a> {
+    Advance(&'a End),
+    Synchronize,
+}
+
 impl Usage {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.get().is_none()
+    }
+
+    fn uses(&self) -> &Uses {
+        self.0.get_or_default()
+    }
+
     fn visits(&self) -> impl Iterator<Item = &Visit> {
-        std::iter::successors(self.first.get(), |visit| visit.next.get()).map(|visit| &**visit)
+        let first = self.0.get().and_then(|uses| uses.first.get());
+        std::iter::successors(first, |visit| visit.next.get()).map(|visit| &**visit)
+    }
+
+    fn graphs(&self) -> Vec<GraphUse> {
+        self.0.get().map_or_else(Vec::new, |uses| uses.graphs.lock().clone())
     }
 
     /// From now on the buffer cannot be used, and its block is never reused.
-    pub(super) fn mark_unordered(&self) {
-        self.is_unordered.store(true, Relaxed);
+    fn mark_unordered(&self) {
+        self.uses().is_unordered.store(true, Relaxed);
     }
 
-    /// Makes later work on `stream` follow the noted uses that `access` conflicts with.
     #[inline]
-    pub(super) fn order(&self, stream: Stream, access: Access) -> Result<(), BackendError> {
-        if self.is_unordered.load(Relaxed) {
+    fn check(&self) -> Result<(), BackendError> {
+        if self.0.get().is_some_and(|uses| uses.is_unordered.load(Relaxed)) {
             return Err(BackendError::Other("work on a buffer could not be ordered".into()));
-        }
-        for visit in self.visits() {
-            // A new stream with an old one's handle is about to record over that one's event.
-            if access == Access::Write || visit.has_written.load(Relaxed) || visit.stream == stream
-            {
-                stream.follow_event(visit.last_use.cu_event())?;
-            }
         }
         Ok(())
     }
 
-    /// Orders a use on `stream`, and returns the guard that notes its end.
-    pub(super) fn begin<'a>(
-        &'a self,
-        home: Stream,
-        stream: &'a CudaStream,
+    /// Orders a use on `owner` after those that it conflicts with. Pinned memory has no `home`.
+    #[inline]
+    pub(crate) fn begin(
+        &self,
+        home: Option<&CudaQueue>,
+        owner: &CudaStream,
         access: Access,
-    ) -> SyncOnDrop<'a> {
-        let raw = Stream::of(stream);
-        let after_home = if raw == home { Ok(()) } else { raw.follow(home) };
-        if after_home.and_then(|()| self.order(raw, access)).is_err() {
-            // cudarc lets this neither fail nor stop the work. Its next call returns the error.
-            self.mark_unordered();
-            stream.context().record_err(sys::CUresult::CUDA_ERROR_UNKNOWN.result());
-        }
-        if raw == home {
-            return SyncOnDrop::Record(None);
-        }
-        // cudarc records only while it has a created stream, and only this one is sure to last.
-        if raw.was_created()
-            && stream.context().is_managing_stream_synchronization()
-            && let Some(visit) = self.visit(stream)
-        {
-            visit.has_written.fetch_or(access == Access::Write, Relaxed);
-            return SyncOnDrop::Record(Some((&visit.last_use, stream)));
-        }
-        SyncOnDrop::Sync(Some(stream))
+    ) -> Result<Use<'_>, BackendError> {
+        self.begin_with(Guard::Own, home, owner, access)
     }
 
-    fn visit(&self, stream: &CudaStream) -> Option<&Visit> {
-        let raw = Stream::of(stream);
-        let mut slot = &self.first;
-        loop {
-            let visit = match slot.get() {
-                Some(visit) => visit,
-                None => {
-                    // cudarc would hand a stored error to this call, in place of the user's next.
-                    let stored = stream.context().check_err();
-                    let last_use = stream.context().new_event(None);
-                    stream.context().record_err(stored);
-                    let last_use = last_use.ok()?;
-                    let (has_written, next) = Default::default();
-                    slot.get_or_init(|| {
-                        Box::new(Visit { stream: raw, last_use, has_written, next })
-                    })
-                }
+    #[inline]
+    fn begin_with(
+        &self,
+        guard: Guard,
+        home: Option<&CudaQueue>,
+        owner: &CudaStream,
+        access: Access,
+    ) -> Result<Use<'_>, BackendError> {
+        let stream = Stream::of(owner);
+        let mut begun = Use { usage: self, stream, ending: None };
+        self.check()?;
+        if let Some(launches) = capture::launches_of(stream) {
+            let is_own = home.is_some_and(|home| home.graph_pool == Some(launches.graph_pool));
+            self.join_graph(&launches, home, access, !is_own);
+        } else if home.is_none_or(|home| home.stream != stream) {
+            stream.refuse_capture()?;
+            home.map_or(Ok(()), |home| stream.follow(home.stream))?;
+            self.follow_conflicts(stream, access)?;
+            begun.ending = Some(self.note(guard, stream, owner.context(), access));
+        } else if !self.is_empty() {
+            self.follow_conflicts(stream, access)?;
+        }
+        Ok(begun)
+    }
+
+    /// The same where cudarc allows no failure, with the guard that it wants.
+    #[inline]
+    pub(crate) fn begin_for_cudarc<'a>(
+        &'a self,
+        home: Option<&CudaQueue>,
+        owner: &'a CudaStream,
+        access: Access,
+    ) -> SyncOnDrop<'a> {
+        match self
+            .begin_with(Guard::Cudarc, home, owner, access)
+            .map(|mut begun| begun.ending.take())
+        {
+            Ok(None | Some(Ending::Advance(End::Within(_)))) => SyncOnDrop::Record(None),
+            Ok(Some(Ending::Advance(End::Cudarc(event)))) => {
+                SyncOnDrop::Record(Some((event, owner)))
+            }
+            Ok(_) => SyncOnDrop::Sync(Some(owner)),
+            Err(error) => {
+                // The work cannot be stopped. cudarc's next call returns the error.
+                self.mark_unordered();
+                let (code, wait) = match error {
+                    BackendError::Capturing => {
+                        (sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, None)
+                    }
+                    _ => (sys::CUresult::CUDA_ERROR_UNKNOWN, Some(owner)),
+                };
+                owner.context().record_err(code.result());
+                SyncOnDrop::Sync(wait)
+            }
+        }
+    }
+
+    /// Notes work that is already on `queue`, and may have written.
+    pub(super) fn note_past(&self, queue: &CudaQueue) -> Result<(), BackendError> {
+        let stream = queue.stream;
+        if let Some(launches) = capture::launches_of(stream) {
+            self.join_graph(&launches, None, Access::Write, true);
+            return Ok(());
+        }
+        stream.refuse_capture()?;
+        // An earlier stream may have had this handle, and its event is about to be recorded over.
+        let mut own = self.visits().filter(|visit| visit.stream == stream);
+        own.try_for_each(|visit| visit.end.precede(stream))?;
+        let ending = Some(self.note(Guard::Own, stream, queue.owner.context(), Access::Write));
+        Use { usage: self, stream, ending }.finish()
+    }
+
+    fn follow_conflicts(&self, stream: Stream, access: Access) -> Result<(), BackendError> {
+        let writes = access == Access::Write;
+        for visit in self.visits() {
+            // As in `note_past`, a visit of the same handle counts.
+            if writes || visit.has_written.load(Relaxed) || visit.stream == stream {
+                visit.end.precede(stream)?;
+            }
+        }
+        let graphs = self.graphs();
+        let mut conflicting = graphs.iter().filter(|graph| graph.conflicts(stream, access));
+        conflicting.try_for_each(|graph| graph.launches.end.precede(stream))
+    }
+
+    fn note(
+        &self,
+        guard: Guard,
+        stream: Stream,
+        context: &Arc<CudaContext>,
+        access: Access,
+    ) -> Ending<'_> {
+        // cudarc would skip the record.
+        if guard == Guard::Cudarc
+            && stream.was_created()
+            && !context.is_managing_stream_synchronization()
+        {
+            return Ending::Synchronize;
+        }
+        let Ok(visit) = self.visit(guard, stream, context) else { return Ending::Synchronize };
+        visit.has_written.fetch_or(access == Access::Write, Relaxed);
+        for graph in self.graphs().iter().filter(|graph| graph.conflicts(stream, access)) {
+            graph.launches.follow_once(&visit.end);
+        }
+        Ending::Advance(&visit.end)
+    }
+
+    fn visit(
+        &self,
+        guard: Guard,
+        mut stream: Stream,
+        context: &Arc<CudaContext>,
+    ) -> Result<&Visit, BackendError> {
+        let mut slot = &self.uses().first;
+        for entries in 0.. {
+            if entries == OWN_ENTRIES && stream.is_per_thread() {
+                stream = stream.legacy();
+            }
+            if slot.get().is_none() {
+                let end = Arc::new(match (stream.was_created(), guard) {
+                    (true, Guard::Own) => End::own(context)?,
+                    (true, Guard::Cudarc) => End::for_cudarc(context)?,
+                    // These two outlast any owner, so they need no event until somebody asks.
+                    (false, _) => {
+                        End::Within(CudaQueue { stream, ..context.default_stream().into() })
+                    }
+                });
+                let (has_written, next) = Default::default();
+                _ = slot.set(Box::new(Visit { stream, end, has_written, next }));
+            }
+            let visit = slot.wait();
+            let suits = match *visit.end {
+                End::Own { .. } => guard == Guard::Own,
+                End::Cudarc(_) => guard == Guard::Cudarc,
+                End::Within(_) => true,
             };
-            if visit.stream == raw {
-                return Some(visit);
+            if suits && visit.stream == stream {
+                return Ok(visit);
             }
             slot = &visit.next;
         }
+        unreachable!("the list ends")
+    }
+
+    /// Makes each launch of a graph count as a use.
+    pub(crate) fn join_graph(
+        &self,
+        launches: &Arc<Launches>,
+        home: Option<&CudaQueue>,
+        access: Access,
+        is_kept: bool,
+    ) {
+        let (stream, writes) = (launches.queue.stream, access == Access::Write);
+        home.inspect(|home| launches.follow_stream(home));
+        let visits = self.visits().filter(|visit| writes || visit.has_written.load(Relaxed));
+        visits.for_each(|visit| launches.follow_once(&visit.end));
+
+        let mut graphs = self.uses().graphs.lock();
+        graphs.retain(|graph| !graph.launches.are_over());
+        for other in graphs.iter().filter(|other| other.conflicts(stream, access)) {
+            launches.follow_always(&other.launches.end);
+            other.launches.follow_always(&launches.end);
+        }
+        match graphs.iter_mut().find(|graph| Arc::ptr_eq(&graph.launches, launches)) {
+            Some(known) => {
+                known.has_written |= writes;
+                known.is_kept |= is_kept;
+            }
+            None => graphs.push(GraphUse {
+                launches: Arc::clone(launches),
+                has_written: writes,
+                is_at_home: home.is_some_and(|home| home.stream == stream),
+                is_kept,
+            }),
+        }
+    }
+
+    /// The ends of the uses off the home stream that `access` conflicts with.
+    pub(super) fn fences(&self, access: Access) -> Result<Vec<(u64, Fence)>, BackendError> {
+        self.check()?;
+        let writes = access == Access::Write;
+        let visits = self.visits().filter(|visit| writes || visit.has_written.load(Relaxed));
+        let mut fences: Vec<_> =
+            visits.map(|visit| (visit.stream.id(), Fence::after(&visit.end))).collect();
+        for GraphUse { launches, has_written, is_at_home, .. } in self.graphs() {
+            if !is_at_home && (writes || has_written) {
+                fences.push((launches.queue.stream.id(), Fence::after(&launches.end)));
+            }
+        }
+        Ok(fences)
+    }
+
+    /// Blocks until the host may access a pinned buffer.
+    pub(crate) fn wait(&self, access: Access) -> Result<(), BackendError> {
+        self.fences(access)?.iter().try_for_each(|(_, fence)| fence.event()?.synchronize())
+    }
+
+    pub(super) fn keeper(&self) -> Option<Arc<Keeper>> {
+        self.graphs().iter().filter(|graph| graph.is_kept).find_map(|it| it.launches.keeper())
     }
 }
 
-impl Drop for Usage {
+impl GraphUse {
+    /// Whether its launches and this use need more order than one stream gives.
+    fn conflicts(&self, stream: Stream, access: Access) -> bool {
+        self.launches.queue.stream != stream && (self.has_written || access == Access::Write)
+    }
+}
+
+impl Use<'_> {
+    /// Notes the end of the use, and says if that failed.
+    pub fn finish(&mut self) -> Result<(), BackendError> {
+        let noted = match self.ending.take() {
+            None => Ok(()),
+            Some(Ending::Advance(end)) => end.advance(self.stream),
+            Some(Ending::Synchronize) => self.stream.synchronize(),
+        };
+        noted.inspect_err(|_| self.usage.mark_unordered())
+    }
+}
+
+impl Drop for Use<'_> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(visits) = self.first.take() {
-            let _callers_context = KeepCurrent::new();
-            drop(visits);
+        if self.ending.is_some() {
+            _ = self.finish();
         }
     }
 }

@@ -1,50 +1,85 @@
 //! Backing a range of device addresses. The caller makes the device's context current.
 
-use super::driver::{call, output};
+use super::driver::{call, has_attribute, output};
 use crate::backend::BackendError;
 use cudarc::driver::sys;
+use std::ptr;
 
-/// The page size, if the device can map memory at all.
-pub fn page_size(device: sys::CUdevice) -> Result<Option<usize>, BackendError> {
-    let can_map = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
-    // SAFETY: the call writes one integer.
-    if unsafe { output(|value| call!(cuDeviceGetAttribute(value, can_map, device))) }? == 0 {
-        return Ok(None);
-    }
-    let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-    let kind = allocation_kind(device);
-    // SAFETY: the call reads `kind` and writes one size.
-    unsafe { output(|page| call!(cuMemGetAllocationGranularity(page, &kind, minimum))) }.map(Some)
+/// What memory a range is backed with, and who may reach it.
+#[derive(Clone, Debug)]
+pub struct Mapper {
+    pub device: sys::CUdevice,
+    pub peers: Vec<sys::CUdevice>,
+    /// Bits of `CUmemAllocationHandleType`.
+    pub handle_types: u32,
+    pub is_rdma_capable: bool,
 }
 
-/// Creates memory and maps it, readable and writable, at `address`. On failure nothing is left.
-///
-/// # Safety
-///
-/// The bytes are reserved, unmapped, whole pages.
-pub unsafe fn map(device: sys::CUdevice, address: u64, size: usize) -> Result<(), BackendError> {
-    let kind = allocation_kind(device);
-    let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-    let access = sys::CUmemAccessDesc { location: location(device), flags };
-    // SAFETY: the addresses are the caller's promise, and each step undoes only earlier ones.
-    unsafe {
-        let memory = output(|memory| call!(cuMemCreate(memory, size, &kind, 0)))?;
-        let mapped = call!(cuMemMap(address, size, 0, memory, 0)).and_then(|()| {
-            // The mapping keeps the memory alive, so unmapping alone will free it.
-            call!(cuMemSetAccess(address, size, &access, 1))
-                .and_then(|()| call!(cuMemRelease(memory)))
-                .inspect_err(|_| _ = call!(cuMemUnmap(address, size)))
-        });
-        mapped.inspect_err(|_| _ = call!(cuMemRelease(memory)))
-    }
+/// `CUmemAllocationProp`. The bindings of some versions cannot hold a set of handle types.
+#[repr(C)]
+struct AllocationKind {
+    memory_type: sys::CUmemAllocationType,
+    handle_types: u32,
+    location: sys::CUmemLocation,
+    win32_metadata: usize,
+    compression: u8,
+    is_rdma_capable: bool,
+    reserved: [u8; 6],
 }
 
-fn allocation_kind(device: sys::CUdevice) -> sys::CUmemAllocationProp {
-    sys::CUmemAllocationProp {
-        type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-        location: location(device),
-        // SAFETY: zero is valid for each field, in each version's bindings, and is its default.
-        ..unsafe { std::mem::zeroed() }
+#[cfg(target_pointer_width = "64")]
+const _: () = assert!(size_of::<AllocationKind>() == size_of::<sys::CUmemAllocationProp>());
+
+impl Mapper {
+    fn kind(&self) -> AllocationKind {
+        AllocationKind {
+            memory_type: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+            handle_types: self.handle_types,
+            location: location(self.device),
+            win32_metadata: 0,
+            compression: 0,
+            is_rdma_capable: self.is_rdma_capable,
+            reserved: [0; 6],
+        }
+    }
+
+    /// The page size, if the device can map memory at all.
+    pub fn page_size(&self) -> Result<Option<usize>, BackendError> {
+        use sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED as CAN_MAP;
+        if !has_attribute(self.device, CAN_MAP)? {
+            return Ok(None);
+        }
+        let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+        let kind = self.kind();
+        let kind = ptr::from_ref(&kind).cast();
+        // SAFETY: the call reads `kind` and writes one size.
+        unsafe { output(|page| call!(cuMemGetAllocationGranularity(page, kind, minimum))) }
+            .map(Some)
+    }
+
+    /// Creates memory and maps it at `address`, for the device and its peers to read and write. On
+    /// failure nothing is left.
+    ///
+    /// # Safety
+    ///
+    /// The bytes are reserved, unmapped, whole pages.
+    pub unsafe fn map(&self, address: u64, size: usize) -> Result<(), BackendError> {
+        let kind = self.kind();
+        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let grant = |&device| sys::CUmemAccessDesc { location: location(device), flags };
+        let grants: Vec<_> = std::iter::once(&self.device).chain(&self.peers).map(grant).collect();
+        // SAFETY: the addresses are the caller's promise, and each step undoes only earlier ones.
+        unsafe {
+            let kind = ptr::from_ref(&kind).cast();
+            let memory = output(|memory| call!(cuMemCreate(memory, size, kind, 0)))?;
+            let mapped = call!(cuMemMap(address, size, 0, memory, 0)).and_then(|()| {
+                // The mapping keeps the memory alive, so unmapping alone will free it.
+                call!(cuMemSetAccess(address, size, grants.as_ptr(), grants.len()))
+                    .and_then(|()| call!(cuMemRelease(memory)))
+                    .inspect_err(|_| _ = call!(cuMemUnmap(address, size)))
+            });
+            mapped.inspect_err(|_| _ = call!(cuMemRelease(memory)))
+        }
     }
 }
 

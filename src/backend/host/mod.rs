@@ -31,6 +31,7 @@ fn pointer(address: usize) -> *mut u8 {
 unsafe impl Backend for Host {
     type Memory = CpuMemory;
     type Handle = ();
+    type Stream = ();
     type Fence = Infallible;
     type Usage = ();
 
@@ -112,7 +113,9 @@ unsafe impl Backend for Host {
         Ok(())
     }
 
-    fn fence(&self) -> Result<Option<Infallible>, BackendError> {
+    fn home_stream(&self) {}
+
+    fn fence(&self, (): &()) -> Result<Option<Infallible>, BackendError> {
         Ok(None)
     }
 

@@ -13,6 +13,8 @@ pub fn reserve(size: usize) -> Result<*mut u8, BackendError> {
     // SAFETY: with no fixed address, the new mapping replaces nothing.
     unsafe { mm::mmap_anonymous(anywhere, size, ProtFlags::empty(), MapFlags::PRIVATE) }
         .map(|start| start.cast())
+        // Only the size can be at fault. This is how valgrind refuses a large one.
+        .map_err(|errno| if errno == Errno::INVAL { Errno::NOMEM } else { errno })
         .map_err(failed("mmap"))
 }
 

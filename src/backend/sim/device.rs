@@ -1,8 +1,8 @@
-//! The simulated device's books: its addresses, its mappings and its one stream.
+//! The simulated device's books: its addresses, its mappings and the work pending on them.
 
-use super::{BackendError, SimStats};
+use super::{BackendError, SimFence, SimStats};
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::BTreeMap,
     ops::{Range, RangeInclusive},
 };
 
@@ -15,14 +15,11 @@ pub struct Device {
     pub stats: SimStats,
     /// The calls that fail, by their numbers.
     pub faults: Vec<(RangeInclusive<u64>, BackendError)>,
-    pub stalled: bool,
+
     /// Both by address, with sizes.
     regions: BTreeMap<usize, usize>,
     mappings: BTreeMap<usize, usize>,
-    /// The stream's clock: the steps queued, and those finished.
-    queued: u64,
-    finished: u64,
-    pending: VecDeque<(u64, Range<usize>)>,
+    pending: Vec<(SimFence, Range<usize>)>,
 }
 
 impl Device {
@@ -31,12 +28,10 @@ impl Device {
             capacity,
             stats: SimStats::default(),
             faults: Vec::new(),
-            stalled: false,
+
             regions: BTreeMap::new(),
             mappings: BTreeMap::new(),
-            queued: 0,
-            finished: 0,
-            pending: VecDeque::new(),
+            pending: Vec::new(),
         }
     }
 
@@ -72,6 +67,7 @@ impl Device {
     }
 
     pub fn unmap(&mut self, address: usize, size: usize) {
+        self.pending.retain(|(end, _)| !end.has_passed());
         let touches = |work: &Range<usize>| work.start < address + size && address < work.end;
         assert!(
             !self.pending.iter().any(|(_, work)| touches(work)),
@@ -86,7 +82,8 @@ impl Device {
         last.is_some_and(|(start, size)| start + size > address)
     }
 
-    pub fn queue_work(&mut self, address: usize, size: usize) {
+    /// `end` is when the work ends, unless it has already.
+    pub fn note_work(&mut self, address: usize, size: usize, end: Option<SimFence>) {
         let mut at = address;
         while at < address + size {
             let mapping = self.mappings.range(..=at).next_back();
@@ -94,34 +91,11 @@ impl Device {
             assert!(end > at, "{at:#x} is used but not mapped");
             at = end;
         }
-        if self.stalled {
-            self.queued += 1;
-            self.pending.push_back((self.queued, address..address + size));
+        if let Some(end) = end {
+            if self.pending.len() == self.pending.capacity() {
+                self.pending.retain(|(end, _)| !end.has_passed());
+            }
+            self.pending.push((end, address..address + size));
         }
-    }
-
-    /// A stalled stream counts as busy even with no work of ours: kernels are not seen here.
-    pub fn fence(&mut self) -> Option<u64> {
-        self.stalled.then(|| {
-            self.queued += 1;
-            self.queued
-        })
-    }
-
-    pub fn has_passed(&self, fence: u64) -> bool {
-        fence <= self.finished
-    }
-
-    pub fn wait(&mut self, fence: u64) {
-        if !self.has_passed(fence) {
-            self.stats.host_waits += 1;
-            self.finished = fence;
-            self.pending.retain(|&(step, _)| step > fence);
-        }
-    }
-
-    pub fn finish_all(&mut self) {
-        self.finished = self.queued;
-        self.pending.clear();
     }
 }

@@ -1,12 +1,16 @@
 //! A device with addresses and no memory.
 
 mod device;
+mod stream;
+
+pub use stream::{SimFence, SimStream};
 
 use super::{
     Backend, BackendError, DeviceMemory, Properties, Ranges, Region, Span, properties::DEVICE_PIECE,
 };
 use device::Device;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use stream::Usage;
 
 const ALIGNMENT: usize = 256;
 const PAGE: usize = 2 << 20;
@@ -31,7 +35,10 @@ const PAGE: usize = 2 << 20;
 /// It panics when the contract of an `unsafe` method of [`Backend`] is broken, which a pool never
 /// does.
 #[derive(Clone, Debug)]
-pub struct Sim(Arc<Mutex<Device>>);
+pub struct Sim {
+    device: Arc<Mutex<Device>>,
+    home: SimStream,
+}
 
 /// What a [`Sim`] has counted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -41,6 +48,8 @@ pub struct SimStats {
     pub calls: u64,
     /// Those of them that take or return memory or addresses.
     pub memory_calls: u64,
+    /// How often a stream was made to wait for another's pending work.
+    pub device_waits: u64,
     /// How often the host had to wait for pending work.
     pub host_waits: u64,
     /// Chunks and address ranges that are not yet released.
@@ -61,7 +70,7 @@ impl Sim {
     /// A device of 1 TiB, with 2 MiB pages.
     pub fn new() -> Self {
         let capacity = 1 << if usize::BITS >= 64 { 40 } else { 29 };
-        Self(Arc::new(Mutex::new(Device::new(capacity))))
+        Self { device: Arc::new(Mutex::new(Device::new(capacity))), home: SimStream::new(None) }
     }
 
     /// Sets how many bytes the device holds.
@@ -88,19 +97,19 @@ impl Sim {
         self.device().faults.clear();
     }
 
-    /// Stalls the stream: its work stays pending and its fences do not pass.
-    ///
-    /// A host that blocks on the stream lets the work so far finish, and is counted in
-    /// [`SimStats::host_waits`].
-    pub fn stall(&self) {
-        self.device().stalled = true;
+    /// Another stream of this device, for [`Pool::on_stream`](crate::Pool::on_stream).
+    pub fn new_stream(&self) -> SimStream {
+        SimStream::new(Some(&self.home))
     }
 
-    /// Lets all pending work finish, and later work finish at once.
+    /// [Stalls](SimStream::stall) the home stream.
+    pub fn stall(&self) {
+        self.home.stall();
+    }
+
+    /// [Resumes](SimStream::resume) the home stream.
     pub fn resume(&self) {
-        let mut device = self.device();
-        device.stalled = false;
-        device.finish_all();
+        self.home.resume();
     }
 
     /// The counts so far.
@@ -109,7 +118,7 @@ impl Sim {
     }
 
     fn device(&self) -> MutexGuard<'_, Device> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.device)
     }
 
     /// Counts a call, and fails it if that was asked for.
@@ -122,18 +131,47 @@ impl Sim {
         }
     }
 
+    /// Queues work on `span` on `stream`, behind the uses that it conflicts with.
+    fn queue(&self, span: &Span<'_, Self>, stream: &SimStream, writes: bool) -> Option<SimFence> {
+        let is_home = stream.id() == span.stream.id();
+        if !is_home && let Some(home) = span.stream.fence() {
+            stream.follow(&home);
+        }
+        span.usage.conflicts(writes).iter().for_each(|(_, end)| stream.follow(end));
+        let end = stream.fence();
+        if !is_home {
+            span.usage.note(stream, end.clone(), writes);
+        }
+        span.backend.device().note_work(span.address, span.size, end.clone());
+        end
+    }
+
+    fn count_call(&self) -> Result<(), BackendError> {
+        self.call().map(drop)
+    }
+
+    fn block_on(&self, fence: &SimFence) {
+        self.device().stats.host_waits += u64::from(!fence.has_passed());
+        fence.complete();
+    }
+
     fn memory_call(&self) -> Result<MutexGuard<'_, Device>, BackendError> {
         self.device().stats.memory_calls += 1;
         self.call()
     }
 }
 
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 // SAFETY: regions are disjoint and aligned. There are no bytes, and reads give zeros.
 unsafe impl Backend for Sim {
     type Memory = DeviceMemory;
     type Handle = ();
-    type Fence = u64;
-    type Usage = ();
+    type Stream = SimStream;
+    type Fence = SimFence;
+    type Usage = Usage;
 
     fn properties(&self) -> Properties {
         let capacity = self.device().capacity;
@@ -187,7 +225,8 @@ unsafe impl Backend for Sim {
     }
 
     unsafe fn zero(&self, target: Span<'_, Self>) -> Result<(), BackendError> {
-        self.call()?.queue_work(target.address, target.size);
+        self.count_call()?;
+        self.queue(&target, target.stream, true);
         Ok(())
     }
 
@@ -197,10 +236,9 @@ unsafe impl Backend for Sim {
     }
 
     unsafe fn read(&self, source: Span<'_, Self>, target: &mut [u8]) -> Result<(), BackendError> {
-        let mut device = self.call()?;
-        device.queue_work(source.address, source.size);
-        if let Some(fence) = device.fence() {
-            device.wait(fence);
+        self.count_call()?;
+        if let Some(end) = self.queue(&source, source.stream, false) {
+            self.block_on(&end);
         }
         target.fill(0);
         Ok(())
@@ -211,21 +249,51 @@ unsafe impl Backend for Sim {
         target: Span<'_, Self>,
         source: Span<'_, Self>,
     ) -> Result<(), BackendError> {
-        self.call()?.queue_work(target.address, target.size);
-        source.backend.device().queue_work(source.address, source.size);
+        self.count_call()?;
+        // One copy follows what either side waits for, and ends once. Hence the target twice.
+        self.queue(&target, target.stream, true);
+        self.queue(&source, target.stream, false);
+        self.queue(&target, target.stream, true);
         Ok(())
     }
 
-    fn fence(&self) -> Result<Option<u64>, BackendError> {
-        Ok(self.call()?.fence())
+    fn home_stream(&self) -> SimStream {
+        self.home.clone()
     }
 
-    fn has_passed(&self, fence: &u64) -> Result<bool, BackendError> {
-        Ok(self.call()?.has_passed(*fence))
+    fn fence(&self, stream: &SimStream) -> Result<Option<SimFence>, BackendError> {
+        self.count_call().map(|()| stream.fence())
     }
 
-    fn wait(&self, fence: &u64) -> Result<(), BackendError> {
-        self.call()?.wait(*fence);
+    fn has_passed(&self, fence: &SimFence) -> Result<bool, BackendError> {
+        self.count_call().map(|()| fence.has_passed())
+    }
+
+    fn wait(&self, fence: &SimFence) -> Result<(), BackendError> {
+        self.count_call().map(|()| self.block_on(fence))
+    }
+
+    fn follow(&self, stream: &SimStream, fence: &SimFence) -> Result<(), BackendError> {
+        self.call()?.stats.device_waits += u64::from(!fence.has_passed());
+        stream.follow(fence);
         Ok(())
+    }
+
+    fn stream_id(&self, stream: &SimStream) -> Result<u64, BackendError> {
+        let is_ours = stream.device() == self.home.device();
+        is_ours.then(|| stream.id()).ok_or(BackendError::Unsupported("a stream of another device"))
+    }
+
+    #[inline]
+    fn is_unused(&self, usage: &Usage) -> bool {
+        usage.is_empty()
+    }
+
+    fn note_use(&self, usage: &Usage, stream: &SimStream) -> Result<(), BackendError> {
+        self.count_call().map(|()| usage.note(stream, stream.fence(), true))
+    }
+
+    fn fences_of(&self, usage: &Usage) -> Result<Vec<(u64, SimFence)>, BackendError> {
+        Ok(usage.conflicts(true))
     }
 }

@@ -8,18 +8,29 @@ use crate::{
 };
 use device_buddy::{
     Growth, Pool,
-    backend::{Backend, Host, Sim},
+    backend::{Backend, BackendError, Host, Sim},
     trace::{Gaps, LogReader, Replay, ReplayError, Verify},
 };
 use std::{fs::File, io::ErrorKind, path::Path, process::ExitCode};
 
+type NewStream<B> = fn(&B) -> Result<<B as Backend>::Stream, BackendError>;
+
 pub fn run(args: &ReplayArgs) -> ExitCode {
     let outcome = check_log_path(args).and_then(|()| match args.backend {
-        BackendName::Sim => replay_all(args, || Ok(Sim::new())),
-        BackendName::Host => replay_all(args, || Ok(Host::new())),
+        BackendName::Sim => replay_all(args, || Ok(Sim::new()), |sim| Ok(sim.new_stream())),
+        BackendName::Host => replay_all(args, || Ok(Host::new()), |_| Ok(())),
         #[cfg(feature = "cuda")]
         BackendName::Cuda => {
-            replay_all(args, || device_buddy::backend::Cuda::open(0).map_err(Failure::usage))
+            use device_buddy::backend::Cuda;
+            replay_all(
+                args,
+                || Cuda::open(0).map_err(Failure::usage),
+                |cuda| {
+                    let made = cuda.stream().context().new_stream();
+                    let failure = |code| BackendError::Call { call: "cuStreamCreate", code };
+                    made.map(Into::into).map_err(|error| failure(error.0 as i32))
+                },
+            )
         }
         #[cfg(not(feature = "cuda"))]
         BackendName::Cuda => Err(Failure::usage("this build does not have the `cuda` feature")),
@@ -42,11 +53,12 @@ fn check_log_path(args: &ReplayArgs) -> Result<(), Failure> {
 fn replay_all<B: Backend>(
     args: &ReplayArgs,
     backend: impl Fn() -> Result<B, Failure>,
+    new_stream: NewStream<B>,
 ) -> Result<Status, Failure> {
     let mut printer = Printer::new(args);
     let mut status = Status::Done;
     for trace in &args.traces {
-        match replay_one(args, trace, &build_pool(args, backend()?)?) {
+        match replay_one(args, trace, &build_pool(args, backend()?)?, new_stream) {
             Ok(row) => match printer.print(&row) {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
@@ -75,6 +87,7 @@ fn replay_one<'a, B: Backend>(
     args: &ReplayArgs,
     trace: &'a Path,
     pool: &Pool<B>,
+    new_stream: NewStream<B>,
 ) -> Result<Row<'a>, Failure> {
     let bad = |path, cause: &dyn std::fmt::Display| Failure::in_file(Status::BadInput, path, cause);
     let file = File::open(trace).map_err(|error| bad(trace, &error))?;
@@ -83,11 +96,13 @@ fn replay_one<'a, B: Backend>(
     let log = args.log.as_deref().map(Output::create).transpose();
     let log = log.map_err(|error| bad(log_path, &error))?;
 
-    let mut replay = Replay::new(pool).verify(match (args.verify, args.backend) {
-        (false, _) => Verify::Off,
-        (true, BackendName::Sim) => Verify::Addresses,
-        (true, _) => Verify::Contents,
-    });
+    let mut replay = Replay::new(pool).streams(|| new_stream(pool.backend())).verify(
+        match (args.verify, args.backend) {
+            (false, _) => Verify::Off,
+            (true, BackendName::Sim) => Verify::Addresses,
+            (true, _) => Verify::Contents,
+        },
+    );
     if let Some(log) = &log {
         replay = replay.log(&log.file);
     }
@@ -111,6 +126,7 @@ fn warn_of(trace: &Path, gaps: Gaps) {
         (gaps.unmatched_frees, "frees of pointers that it never allocated, skipped"),
         (gaps.failed_allocations, "failed allocations, skipped"),
         (gaps.unfreed_allocations, "allocations that it never frees, freed at its end"),
+        (gaps.reassigned_rows, "rows past 64 threads or 256 streams, given to the first one"),
     ];
     let notes = notes.iter().filter(|(count, _)| *count > 0);
     let notes: Vec<_> = notes.map(|(count, what)| format!("{what}: {count}")).collect();

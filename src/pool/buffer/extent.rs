@@ -74,6 +74,6 @@ impl<T> Extent<T> {
     }
 }
 
-pub(super) fn equal_lengths(from: usize, to: usize) -> Result<(), Error> {
+pub(crate) fn equal_lengths(from: usize, to: usize) -> Result<(), Error> {
     if from == to { Ok(()) } else { Err(Error::LengthMismatch { from, to }) }
 }

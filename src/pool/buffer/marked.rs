@@ -47,6 +47,6 @@ impl<B: Backend> Marked<B> {
 impl<B: Backend> Uninit<u8, B> {
     /// Addresses can be compared only between buffers for which this is equal.
     pub(crate) fn address_space(&self) -> usize {
-        if B::Memory::HAS_ADDRESSES { 0 } else { self.allocation.tag.chunk() + 1 }
+        if B::Memory::HAS_ADDRESSES { 0 } else { self.allocation.block.tag.chunk() + 1 }
     }
 }

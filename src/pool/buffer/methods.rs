@@ -27,6 +27,15 @@ macro_rules! placement_methods {
                 self.extent.address
             }
 
+            /// Notes that the work queued so far on the stream of `user` uses this buffer, so that
+            /// later uses, and the reuse of its block, follow that work.
+            ///
+            /// Copies and cudarc's calls do this by themselves. It is for work that they cannot see,
+            /// which the caller must also have ordered after the buffer's earlier uses.
+            pub fn record_use(&self, user: &crate::Pool<B>) -> Result<(), crate::Error> {
+                self.allocation.record_use(&user.lane)
+            }
+
             /// The backend's handle of the chunk that this lies in. An empty buffer is in none.
             pub fn handle(&self) -> Option<&B::Handle> {
                 self.allocation.handle()
@@ -152,6 +161,14 @@ macro_rules! write_methods {
                 source: impl Into<super::View<'s, T, B>>,
             ) -> Result<(), crate::Error> {
                 self.as_view_mut().copy(source.into())
+            }
+        }
+
+        impl<'v, $($life,)? T: bytemuck::Pod, B: crate::backend::Backend>
+            From<&'v mut $name<$($life,)? T, B>> for super::ViewMut<'v, T, B>
+        {
+            fn from(buffer: &'v mut $name<$($life,)? T, B>) -> Self {
+                buffer.as_view_mut()
             }
         }
 

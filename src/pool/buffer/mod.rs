@@ -13,6 +13,8 @@ mod shared;
 mod uninit;
 mod view;
 
+#[cfg(feature = "cuda")]
+pub(crate) use extent::equal_lengths;
 #[cfg(feature = "trace")]
 pub(crate) use marked::{Mark, Marked};
 pub use owned::Buffer;

@@ -52,7 +52,12 @@ impl<T: Pod, B: Backend> Buffer<T, B> {
         SharedBuffer { allocation: self.allocation.into(), extent: self.extent }
     }
 
-    /// Frees it, as dropping does, and returns any corruption or backend failure that this met.
+    /// Frees it past the thread's cache, and returns any corruption or backend failure that this met.
+    ///
+    /// This verifies its buddies too, which a drop into the cache does not. So [`Error::Corrupt`] can
+    /// name another block, such as the neighbour that this buffer overran, and then this one has been
+    /// freed all the same. Compare the error's address with the buffer's to tell. Damage to the buffer's
+    /// own descriptor comes first; that of another block is returned only if it is new.
     pub fn free(self) -> Result<(), Error> {
         self.allocation.free()
     }
@@ -67,6 +72,6 @@ impl<T: Pod, B: Backend> Buffer<T, B> {
     where
         B::Memory: Addressable,
     {
-        self.allocation.into_raw()
+        self.allocation.into_raw(self.extent.address)
     }
 }

@@ -26,8 +26,8 @@ placement_methods!(Uninit);
 
 impl<T: Pod, B: Backend> Uninit<T, B> {
     #[inline(always)]
-    pub(in crate::pool) fn new(allocation: Allocation<B>, len: usize) -> Self {
-        Self { extent: Extent::new(allocation.address, len), allocation }
+    pub(in crate::pool) fn new((allocation, address): (Allocation<B>, usize), len: usize) -> Self {
+        Self { extent: Extent::new(address, len), allocation }
     }
 
     /// Fills it with zeros.
@@ -46,7 +46,7 @@ impl<T: Pod, B: Backend> Uninit<T, B> {
     }
 
     /// `fill` writes every byte when it succeeds, and reads none.
-    fn init(
+    pub(crate) fn init(
         self,
         fill: impl FnOnce(ViewMut<'_, T, B>) -> Result<(), Error>,
     ) -> Result<Buffer<T, B>, Error> {
@@ -84,7 +84,7 @@ impl<T: Pod, B: Backend> Uninit<T, B> {
     where
         B::Memory: Addressable,
     {
-        self.allocation.into_raw()
+        self.allocation.into_raw(self.extent.address)
     }
 }
 

@@ -42,7 +42,7 @@ impl<'a, T: Pod, B: Backend> View<'a, T, B> {
         Ok(View { allocation: self.allocation, extent: self.extent.cast()? })
     }
 
-    fn span(self) -> Option<Span<'a, B>> {
+    pub(crate) fn span(self) -> Option<Span<'a, B>> {
         self.allocation.span(self.extent.address, self.extent.size())
     }
 

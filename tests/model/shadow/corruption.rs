@@ -24,6 +24,7 @@ enum Op {
     IntoRaw(usize),
     Reserve(usize),
     Trim,
+    Check,
     Harm { block: usize, harm: Harm },
     Undo(usize),
 }
@@ -47,7 +48,8 @@ impl Op {
             28..=47 => return Self::Free { index, reports: word.below(2) == 1 },
             48..=49 => return Self::IntoRaw(index),
             50 => return Self::Reserve(word.size(page)),
-            51..=53 => return Self::Trim,
+            51..=52 => return Self::Trim,
+            53 => return Self::Check,
             54..=56 => return Self::Undo(index),
             57..=59 => Harm::Flip(word.below(HEADER) * 8 + word.below(8)),
             60 => Harm::CopyOf(word.index()),
@@ -69,6 +71,8 @@ struct Live {
     /// `None` if the block is raw.
     buffer: Option<Buffer<u8, Watched<Host>>>,
     len: usize,
+    /// Where its block ends, which for one from the cache may be past the rounded `len`.
+    end: usize,
     mark: u8,
 }
 
@@ -76,6 +80,7 @@ struct Live {
 struct Wound {
     /// Where its block ends.
     end: usize,
+    /// Or cached.
     is_free: bool,
     /// The bits that the stray writes have changed.
     changed: Bytes,
@@ -95,11 +100,11 @@ struct Model {
 }
 
 pub fn run(growth: Growth, bytes: &[u8]) {
-    let (fields, words) = split(bytes);
+    let (mut fields, words) = split(bytes);
     let backend = Watched::new(Host::new());
     let (ledger, page) = (backend.ledger.clone(), page_of(&backend));
     let (report, reports) = channel();
-    let (builder, _) = settings::decode(fields, growth, backend);
+    let (builder, _) = settings::decode(&mut fields, growth, backend);
     let mut model = Model {
         pool: builder.on_corruption(move |found| _ = report.send(*found)).build().unwrap(),
         live: BTreeMap::new(),
@@ -115,6 +120,8 @@ pub fn run(growth: Growth, bytes: &[u8]) {
     while !model.live.is_empty() {
         model.free(0, true);
     }
+    model.check();
+    model.pool.flush_thread_cache();
     model.compare();
     drop(model);
     assert_eq!(ledger.books().regions.len(), 0, "damaged chunks go back too");
@@ -136,6 +143,7 @@ impl Model {
             }
             Op::Reserve(size) => _ = self.pool.reserve(size).map_err(assert_is_about_size),
             Op::Trim => _ = self.pool.trim().unwrap(),
+            Op::Check => self.check(),
             Op::Harm { block, harm } => self.harm(block, harm),
             Op::Undo(index) => self.undo(index),
         }
@@ -152,14 +160,18 @@ impl Model {
             assert!(is_apart, "{buffer:?} overlaps the live or damaged block at {other:#x}");
         }
         let mark = (len ^ self.live.len()) as u8;
-        self.live.insert(address, Live { buffer: Some(Host::fill(buffer, mark)), len, mark });
+        // SAFETY: the block is live, and the pool is not running.
+        let end = address - HEADER + unsafe { block_size(address) };
+        let buffer = Some(Host::fill(buffer, mark));
+        self.live.insert(address, Live { buffer, len, end, mark });
     }
 
     fn free(&mut self, index: usize, reports: bool) {
         let Some(address) = pick(self.live.keys().copied(), index) else { return };
-        let Live { buffer, len, mark } = self.live.remove(&address).unwrap();
+        let Live { buffer, len, end, mark } = self.live.remove(&address).unwrap();
         // SAFETY: the block is still live, and was filled when it was allocated.
         unsafe { Host::assert_filled(address, len, mark) };
+        let cached_before = self.pool.thread_cached_bytes();
         let outcome = match buffer {
             Some(buffer) => reports.then(|| buffer.free()),
             // SAFETY: the model owned this raw block, and has just given it up.
@@ -171,8 +183,9 @@ impl Model {
         if is_wounded {
             assert!(self.reported.contains(&address), "a damaged block was freed in silence");
             self.stranded.push(len);
-        } else {
-            self.assert_any_overrun_is_reported((address + len).next_multiple_of(HEADER));
+        } else if self.pool.thread_cached_bytes() <= cached_before {
+            // A cache looks at no buddy: that is left to whoever next uses or frees either block.
+            self.assert_any_overrun_is_reported(end);
         }
         match outcome {
             None => {}
@@ -260,12 +273,19 @@ impl Model {
         }
     }
 
-    fn compare(&mut self) {
-        self.take_reports();
+    fn check(&self) {
         match self.pool.check() {
             Ok(()) => assert_eq!(self.wounds.len(), 0, "the walk has missed damage"),
             Err(found) => self.assert_is_real(found),
         }
+    }
+
+    fn compare(&mut self) {
+        // A check condemns what it finds, and would leave other operations no damage to meet.
+        if self.wounds.len() == self.reported.len() {
+            self.check();
+        }
+        self.take_reports();
         let blocks = self.pool.blocks();
         for &address in self.wounds.keys() {
             let block =
@@ -279,12 +299,26 @@ impl Model {
         assert_eq!(stats.corrupt_blocks, self.reported.len());
         assert_eq!(stats.reserved_bytes, self.pool.backend().ledger.books().reserved);
         let lost = self.wounds.iter().filter(|(at, it)| it.is_free && self.reported.contains(at));
-        assert_eq!(stats.lost_bytes, lost.map(|(at, it)| it.end - (at - HEADER)).sum::<usize>());
+        let lost: usize = lost.map(|(at, it)| it.end - (at - HEADER)).sum();
+        // A cached block that its buddy found damaged counts as lost once it leaves the cache.
+        assert!((stats.lost_bytes..=stats.lost_bytes + stats.cached_bytes).contains(&lost));
     }
 }
 
 fn descriptor(address: usize) -> *mut Bytes {
     ptr::with_exposed_provenance_mut(address - HEADER)
+}
+
+/// Read in place, since a walk does not reach a block between two damaged ones.
+///
+/// # Safety
+///
+/// `address` is the payload of an intact block, and nothing writes to its descriptor.
+unsafe fn block_size(address: usize) -> usize {
+    // After the guard and the node come both links, the start and the size.
+    let offset = 8 + 3 * size_of::<usize>();
+    // SAFETY: the caller's promise.
+    unsafe { descriptor(address).byte_add(offset).cast::<usize>().read() }
 }
 
 /// Damage elsewhere must never fail a request.

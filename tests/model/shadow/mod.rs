@@ -10,7 +10,9 @@ mod layout;
 mod ops;
 pub mod pool;
 pub mod repeat;
+mod room;
 mod settings;
+pub mod streams;
 pub mod watched;
 
 pub use input::WORD;

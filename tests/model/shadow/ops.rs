@@ -1,6 +1,6 @@
 //! The operations on a pool and its backend.
 
-use super::input::Fields;
+use super::{input::Fields, settings::Controls};
 use device_buddy::backend::BackendError;
 
 /// Indices are taken modulo the number of things that there are to choose from.
@@ -15,6 +15,10 @@ pub enum Op {
         gap: usize,
         excess: isize,
     },
+    /// Asks again for the size that was freed last, or a little less, as a cache would like.
+    Again {
+        less: usize,
+    },
     /// Asks for about all that the limit leaves, once idle memory is returned.
     FillLimit {
         less: usize,
@@ -28,6 +32,8 @@ pub enum Op {
     FreeRaw(Address),
     Reserve(usize),
     Trim,
+    FlushCache,
+    SetControls(Controls),
     ResetPeaks,
     Stall,
     Resume,
@@ -38,7 +44,7 @@ pub enum Op {
         error: BackendError,
     },
     /// Frees a buffer, or makes it raw, while the backend cannot order the work on it.
-    FailJoin {
+    LoseUses {
         index: usize,
         into_raw: bool,
     },
@@ -59,10 +65,13 @@ pub enum Address {
 impl Op {
     pub fn decode(mut word: Fields, page: usize) -> Self {
         match word.below(64) {
-            0..=19 => Self::Alloc { size: word.size(page), align: word.alignment(page) },
+            0..=16 => Self::Alloc { size: word.size(page), align: word.alignment(page) },
+            17..=19 => Self::Again { less: word.below(4) * word.index() },
             20..=22 => Self::Fill { gap: word.index(), excess: word.below(3) as isize - 1 },
             23..=24 => Self::FillLimit { less: word.below(8) * page / 4 },
-            25..=43 => Self::Free { index: word.index(), reports: word.below(2) == 1 },
+            25..=41 => Self::Free { index: word.index(), reports: word.below(4) == 1 },
+            42 => Self::FlushCache,
+            43 => Self::SetControls(Controls::decode(&mut word, page)),
             44..=46 => Self::IntoRaw(word.index()),
             47..=49 => Self::FreeRaw(match word.below(8) {
                 0..=3 => Address::Near {
@@ -78,7 +87,7 @@ impl Op {
             56..=57 => Self::Stall,
             58 => Self::Resume,
             63 if word.below(8) == 0 => {
-                Self::FailJoin { index: word.index(), into_raw: word.below(2) == 1 }
+                Self::LoseUses { index: word.index(), into_raw: word.below(2) == 1 }
             }
             _ => Self::Fail {
                 skip: word.below(6) as u64,

@@ -1,19 +1,29 @@
 //! A workload that runs twice on a growing range.
+//!
+//! Caches start the second run warm, so with them only the requests that they do not serve repeat
+//! exactly.
 
 use super::{
     input::{is_usable_alignment, split},
     ops::Op,
     settings::{Subject, page_of},
-    watched::Watched,
+    watched::{Ledger, Watched},
 };
 use device_buddy::{Growth, Pool};
+
+const SMALL: usize = 4096;
 
 pub fn run<B: Subject>(bytes: &[u8]) {
     let (mut settings, words) = split(bytes);
     let backend = Watched::new(B::default());
     let (ledger, page) = (backend.ledger.clone(), page_of(&backend));
     let builder = Pool::builder(backend).growth(Growth::Range);
-    let pool = builder.chunk_size(page << settings.below(4)).build().unwrap();
+    let (chunk_size, has_caches) = (page << settings.below(4), settings.below(2) == 1);
+    let builder = match has_caches {
+        true => builder.cached_size_limit(SMALL),
+        false => builder.thread_cache(0).chunk_size(chunk_size),
+    };
+    let pool = builder.build().unwrap();
     let ops: Vec<_> = words.map(|word| Op::decode(word, page)).collect();
 
     let workload = || {
@@ -24,7 +34,7 @@ pub fn run<B: Subject>(bytes: &[u8]) {
                     if is_usable_alignment(align) && size.max(align) <= 128 * page =>
                 {
                     let buffer = pool.alloc_aligned::<u8>(size, align).unwrap();
-                    addresses.push(buffer.address());
+                    addresses.extend((!has_caches || size > SMALL).then(|| buffer.address()));
                     live.push(buffer);
                 }
                 Op::Free { index, .. } if !live.is_empty() => drop(live.remove(index % live.len())),
@@ -35,7 +45,16 @@ pub fn run<B: Subject>(bytes: &[u8]) {
     };
     let first = workload();
     let calls = ledger.books().calls;
+    let mapped = mapped_under(&ledger, &first);
     let second = workload();
-    assert_eq!(ledger.books().calls, calls, "the second run called the backend");
+    assert!(has_caches || ledger.books().calls == calls, "the second run called the backend");
+    assert_eq!(mapped_under(&ledger, &first), mapped, "the second run needed more");
     assert_eq!(second, first, "the second run took other addresses");
+}
+
+/// The mapped bytes of the region of each address.
+fn mapped_under(ledger: &Ledger, addresses: &[usize]) -> Vec<Option<usize>> {
+    let regions = &ledger.books().regions;
+    let region_of = |address| regions.range(..=address).next_back();
+    addresses.iter().map(|&address| Some(region_of(address)?.1.mapped())).collect()
 }

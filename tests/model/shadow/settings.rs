@@ -2,12 +2,12 @@
 
 use super::{input::Fields, watched::Watched};
 use device_buddy::{
-    Buffer, Growth, PoolBuilder, Uninit,
+    Buffer, Growth, Pool, PoolBuilder, Uninit,
     backend::{Addressable, Backend, Host, Sim},
 };
 
 /// What the models need to know of a backend.
-pub trait Subject: Backend<Memory: Addressable, Handle = (), Usage = ()> + Clone + Default {
+pub trait Subject: Backend<Memory: Addressable, Handle = ()> + Clone + Default {
     /// The bytes of an inline descriptor.
     const HEADER: usize;
 
@@ -63,12 +63,54 @@ pub fn page_of(backend: &impl Backend) -> usize {
     backend.properties().ranges.unwrap().page
 }
 
-/// A small backend of any shape, and a pool's builder over it. Also returns the huge threshold.
-pub fn decode<B: Subject>(
-    mut fields: Fields,
+/// The least limit and capacity with which a pool keeps small requests apart.
+const ROOM_TO_SEPARATE: usize = 256 << 20;
+
+/// What a pool was built with.
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub huge_threshold: usize,
+    pub thread_cache: usize,
+    /// The largest request that thread caches serve; 0 if they are off.
+    pub small_limit: usize,
+    pub separates_small: bool,
+    pub controls: Controls,
+}
+
+/// What each thread can set for itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Controls {
+    pub reuse: bool,
+    pub bypass_threshold: Option<usize>,
+}
+
+impl Controls {
+    /// Four bytes. Mostly nothing bypasses, or the pool would have little to do.
+    pub fn decode(fields: &mut Fields, page: usize) -> Self {
+        let (mode, size) = (fields.below(8), fields.size(page));
+        Self { reuse: mode != 1, bypass_threshold: matches!(mode, 2 | 3).then_some(size) }
+    }
+
+    pub fn of<B: Backend>(pool: &Pool<B>) -> Self {
+        Self { reuse: pool.thread_reuse(), bypass_threshold: pool.thread_bypass_threshold() }
+    }
+
+    pub fn apply<B: Backend>(self, pool: &Pool<B>) {
+        pool.set_thread_reuse(self.reuse);
+        pool.set_thread_bypass_threshold(self.bypass_threshold);
+    }
+
+    pub fn bypasses(self, size: usize) -> bool {
+        !self.reuse || self.bypass_threshold.is_some_and(|most| size > most)
+    }
+}
+
+/// A small backend of any shape, and a pool's builder over it. Reads 14 bytes.
+pub fn decode<B: Backend<Handle = ()>>(
+    fields: &mut Fields,
     growth: Growth,
     mut backend: Watched<B>,
-) -> (PoolBuilder<Watched<B>>, usize) {
+) -> (PoolBuilder<Watched<B>>, Settings) {
     let page = page_of(&backend);
     let mut shape = |one_in: usize, unit: usize| {
         let byte = fields.index();
@@ -84,20 +126,41 @@ pub fn decode<B: Subject>(
     ranges.span = shape(4, page).unwrap_or(1024 * page);
     ranges.piece = shape(2, 1).map(|pages| (1 + pages % 8) * page).or(ranges.piece);
 
-    let limit = shape(2, page / 4).map(|bytes| bytes + bytes % 3);
+    let mut limit = shape(2, page / 4).map(|bytes| bytes + bytes % 3);
     let first_chunk_size = shape(2, page / 4 + 1);
     let chunk_size = shape(2, page / 16 + 1).unwrap_or(page);
     let huge_threshold = shape(2, page / 16).unwrap_or(usize::MAX);
 
-    let mut builder = device_buddy::Pool::builder(backend)
+    let thread_cache = shape(2, 1).map_or(32 << 20, |step| (step % 2) << (8 + step / 2 % 16));
+    let cached_size_limit = shape(2, page / 32).unwrap_or(64 << 10).min(16 << 20);
+    let small_limit = if thread_cache == 0 { 0 } else { cached_size_limit };
+    let separates_small = shape(3, 1).is_some() && small_limit > 0;
+    let controls =
+        Controls { reuse: shape(32, 1).is_none(), bypass_threshold: shape(16, page / 2) };
+    if separates_small {
+        backend.capacity += 4 << 20;
+        properties.capacity = backend.capacity.max(ROOM_TO_SEPARATE);
+        // Real memory would take too long to fill up to such a limit.
+        limit = limit.filter(|_| page >= 1 << 20).map(|bytes| bytes + ROOM_TO_SEPARATE);
+    }
+
+    let mut builder = Pool::builder(backend)
         .growth(growth)
-        .chunk_size(chunk_size)
-        .huge_threshold(huge_threshold);
+        .huge_threshold(huge_threshold)
+        .thread_cache(thread_cache)
+        .cached_size_limit(cached_size_limit)
+        .reuse(controls.reuse);
+    if let Some(bytes) = controls.bypass_threshold {
+        builder = builder.bypass_threshold(bytes);
+    }
     if let Some(bytes) = limit {
         builder = builder.limit(bytes);
     }
-    if let Some(bytes) = first_chunk_size {
-        builder = builder.first_chunk_size(bytes);
+    if !separates_small {
+        builder = builder.chunk_size(chunk_size);
+        if let Some(bytes) = first_chunk_size {
+            builder = builder.first_chunk_size(bytes);
+        }
     }
-    (builder, huge_threshold)
+    (builder, Settings { huge_threshold, thread_cache, small_limit, separates_small, controls })
 }

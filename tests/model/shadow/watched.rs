@@ -41,7 +41,8 @@ pub struct Books {
     /// The calls to fail, by their numbers, and the errors that have been given for that reason.
     pub faults: Vec<(Range<u64>, BackendError)>,
     pub fired: Vec<BackendError>,
-    pub fails_next_join: bool,
+    /// The next buffer to be given up has uses whose ends cannot be told.
+    pub loses_next_uses: bool,
     /// How many times the backend was dropped.
     pub drops: usize,
 }
@@ -101,6 +102,12 @@ impl<B: Backend> Watched<B> {
 }
 
 impl Books {
+    /// Fails `count` calls in a row, after letting `skip` pass.
+    pub fn fail_calls(&mut self, skip: u64, count: u64, error: BackendError) {
+        let first = self.calls + 1 + skip;
+        self.faults.push((first..first + count, error));
+    }
+
     fn admit(&mut self, call: Call, capacity: usize) -> Result<(), BackendError> {
         self.calls += 1;
         self.memory_calls += u64::from(call != Call::Fence);
@@ -154,11 +161,12 @@ impl<B> Drop for Watched<B> {
 }
 
 // SAFETY: every call is either passed on unchanged, or fails with no effect.
-unsafe impl<B: Backend<Handle = (), Usage = ()>> Backend for Watched<B> {
+unsafe impl<B: Backend<Handle = ()>> Backend for Watched<B> {
     type Memory = B::Memory;
     type Handle = ();
+    type Stream = B::Stream;
     type Fence = B::Fence;
-    type Usage = ();
+    type Usage = B::Usage;
 
     fn properties(&self) -> Properties {
         self.properties
@@ -237,8 +245,12 @@ unsafe impl<B: Backend<Handle = (), Usage = ()>> Backend for Watched<B> {
         unsafe { self.inner.copy(unwrapped(to), unwrapped(from)) }
     }
 
-    fn fence(&self) -> Result<Option<B::Fence>, BackendError> {
-        self.call(Call::Fence, |_| self.inner.fence())
+    fn home_stream(&self) -> B::Stream {
+        self.inner.home_stream()
+    }
+
+    fn fence(&self, stream: &B::Stream) -> Result<Option<B::Fence>, BackendError> {
+        self.call(Call::Fence, |_| self.inner.fence(stream))
     }
 
     fn has_passed(&self, fence: &B::Fence) -> Result<bool, BackendError> {
@@ -249,16 +261,40 @@ unsafe impl<B: Backend<Handle = (), Usage = ()>> Backend for Watched<B> {
         self.call(Call::Fence, |_| self.inner.wait(fence))
     }
 
-    fn join(&self, usage: &()) -> Result<(), BackendError> {
-        if std::mem::take(&mut self.ledger.books().fails_next_join) {
-            return Err(JOIN_FAILED);
+    fn follow(&self, stream: &B::Stream, fence: &B::Fence) -> Result<(), BackendError> {
+        self.call(Call::Fence, |_| self.inner.follow(stream, fence))
+    }
+
+    fn stream_id(&self, stream: &B::Stream) -> Result<u64, BackendError> {
+        self.inner.stream_id(stream)
+    }
+
+    fn stream_of_this_thread(&self, stream: &B::Stream) -> Option<B::Stream> {
+        self.inner.stream_of_this_thread(stream)
+    }
+
+    fn may_release(&self, stream: &B::Stream) -> Result<bool, BackendError> {
+        self.inner.may_release(stream)
+    }
+
+    fn is_unused(&self, usage: &B::Usage) -> bool {
+        !self.ledger.books().loses_next_uses && self.inner.is_unused(usage)
+    }
+
+    fn note_use(&self, usage: &B::Usage, stream: &B::Stream) -> Result<(), BackendError> {
+        self.inner.note_use(usage, stream)
+    }
+
+    fn fences_of(&self, usage: &B::Usage) -> Result<Vec<(u64, B::Fence)>, BackendError> {
+        if std::mem::take(&mut self.ledger.books().loses_next_uses) {
+            return Err(USES_LOST);
         }
-        self.inner.join(usage)
+        self.inner.fences_of(usage)
     }
 }
 
-pub const JOIN_FAILED: BackendError = BackendError::Call { call: "join", code: 1 };
+pub const USES_LOST: BackendError = BackendError::Call { call: "fences_of", code: 1 };
 
-fn unwrapped<B: Backend<Handle = (), Usage = ()>>(span: Span<'_, Watched<B>>) -> Span<'_, B> {
+fn unwrapped<B: Backend<Handle = ()>>(span: Span<'_, Watched<B>>) -> Span<'_, B> {
     span.for_inner(|watched| &watched.inner)
 }

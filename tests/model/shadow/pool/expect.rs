@@ -4,11 +4,29 @@ use super::{Model, Subject};
 use crate::shadow::{
     input::MAX_REQUEST,
     layout::{Tile, chunks_of, largest_free, tile},
+    room,
+    settings::Controls,
 };
 use device_buddy::{
-    BadFree, BlockKind, BlockState, Error, Growth, OutOfMemory, Shortage, backend::BackendError,
+    BadFree, BlockKind, BlockState, Descriptor, Error, OutOfMemory, Shortage, backend::BackendError,
 };
 use std::ops::Range;
+
+/// Blocks in these states have been freed, but are not free yet.
+const RECLAIMABLE: [BlockState; 2] = [BlockState::Cached, BlockState::Fenced];
+
+/// A request, and how the settings say that it is to be served.
+#[derive(Clone, Copy)]
+pub struct Ask {
+    pub size: usize,
+    pub align: usize,
+    pub bypasses: bool,
+    /// New memory for it is a chunk of its own.
+    pub is_alone: bool,
+    /// It looks in the regions for small requests first.
+    pub is_apart: bool,
+    pub reserves: bool,
+}
 
 /// How things stood before a request.
 pub struct Before {
@@ -23,43 +41,69 @@ impl<B: Subject> Model<B> {
         self.taken.range(span).map(|(_, block)| block.tile)
     }
 
-    /// The blocks of each region that has any, by address.
-    fn chunks(&self) -> Vec<Vec<Tile>> {
+    pub(super) fn in_state(&self, state: BlockState) -> impl Iterator<Item = Tile> {
+        self.taken.values().map(|block| block.tile).filter(move |tile| tile.state == state)
+    }
+
+    pub(super) fn walked(&self, address: usize) -> Descriptor {
+        self.pool.blocks().into_iter().find(|block| block.address == address).unwrap()
+    }
+
+    /// The `born` and the blocks of each region that has any, by address, as they would be if those
+    /// in the states `as_free` were free.
+    fn chunks(&self, as_free: &[BlockState]) -> Vec<(u64, Vec<Tile>)> {
         let books = self.ledger.books();
         let chunks = books.regions.iter().map(|(&start, region)| {
             let span = start..start + region.mapped();
-            match Vec::from_iter(self.taken_in(span.clone())) {
+            let taken = self.taken_in(span.clone()).filter(|it| !as_free.contains(&it.state));
+            let tiles = match Vec::from_iter(taken) {
                 // The pad before a huge block is in no block.
                 huge if huge.len() == 1 && huge[0].kind == BlockKind::Huge => huge,
                 taken => tile(span, taken),
-            }
+            };
+            (region.born, tiles)
         });
-        chunks.filter(|tiles| !tiles.is_empty()).collect()
+        chunks.filter(|(_, tiles)| !tiles.is_empty()).collect()
     }
 
     pub(super) fn tiles(&self) -> impl Iterator<Item = Tile> + use<B> {
-        self.chunks().into_iter().flatten()
+        self.chunks(&[]).into_iter().flat_map(|(_, tiles)| tiles)
     }
 
-    /// The reserved bytes that no trim could return.
+    /// Whether a free block holds the request, in the regions where it looks first.
+    pub(super) fn fits(&self, ask: Ask, as_free: &[BlockState]) -> bool {
+        self.chunks(as_free).iter().any(|(born, tiles)| {
+            self.small_regions.contains(born) == ask.is_apart
+                && tiles.iter().any(|tile| tile.holds(B::HEADER, ask.size, ask.align))
+        })
+    }
+
     pub(super) fn pinned_bytes(&self) -> usize {
-        let cuts_anywhere = self.properties.ranges.unwrap().piece.is_none();
-        let books = self.ledger.books();
-        let pinned = books.regions.iter().filter_map(|(&start, region)| {
-            let taken = self.taken_in(start..start + region.mapped());
-            let used = taken.filter(|tile| tile.state != BlockState::Fenced).last()?.end() - start;
-            if region.is_range && cuts_anywhere {
-                return Some(used.next_multiple_of(self.page));
-            }
-            region.mappings.iter().map(|mapping| mapping.end).find(|&end| end >= used)
-        });
-        pinned.sum()
+        room::pinned_bytes(self.pool.backend(), |span| {
+            let live = self.taken_in(span).filter(|tile| !RECLAIMABLE.contains(&tile.state));
+            Some(live.last()?.end())
+        })
     }
 
-    /// Forgets the fenced blocks that went back, or that became free space after a failed call.
-    pub(super) fn settle_fenced(&mut self) {
+    pub(super) fn can_grow(&self, ask: Ask, kept: usize) -> bool {
+        ask.size <= MAX_REQUEST
+            && room::can_grow(&self.pool, kept, (B::HEADER + ask.size, ask.align), ask.is_alone)
+    }
+
+    pub(super) fn is_in_fenced_region(&self, address: usize) -> bool {
         let books = self.ledger.books();
-        let walk = if books.fired.is_empty() { None } else { Some(self.pool.blocks()) };
+        books.regions.range(..=address).next_back().is_some_and(|(_, region)| {
+            self.taken
+                .values()
+                .any(|it| it.region == region.born && it.tile.state == BlockState::Fenced)
+        })
+    }
+
+    /// Forgets the fenced blocks that went back. If the pool `may_keep` them or a call has failed,
+    /// also those that it has put to other use.
+    pub(super) fn settle_fenced(&mut self, may_keep: bool) {
+        let books = self.ledger.books();
+        let walk = (may_keep || !books.fired.is_empty()).then(|| self.pool.blocks());
         self.taken.retain(|&address, block| {
             let is_held = || books.regions.values().any(|region| region.born == block.region);
             let still_waits = || {
@@ -71,14 +115,31 @@ impl<B: Subject> Model<B> {
         });
     }
 
-    pub(super) fn before(&self, size: usize, align: usize) -> Before {
-        let fitted = self.tiles().any(|tile| tile.holds(B::HEADER, size, align));
+    /// Takes in what a request has done on its way, apart from its own block.
+    pub(super) fn settle(&mut self, ask: Ask, before: &Before) {
+        self.settle_cached();
+        self.settle_fenced(ask.is_alone || !self.can_grow(ask, before.reserved));
+        if ask.is_apart && !ask.is_alone {
+            let books = self.ledger.books();
+            let births = books.regions.values().map(|region| region.born);
+            self.small_regions.extend(births.filter(|&born| born > before.calls));
+        }
+    }
+
+    pub(super) fn before(&self, ask: Ask) -> Before {
+        // The thread's cache is emptied before the memory that small requests use is grown, unless
+        // that is theirs alone and the cache has little.
+        let has_much = self.cached_bytes() >= (self.ledger.books().reserved / 4).max(1 << 20);
+        let empties_cache = !ask.reserves && (ask.is_apart && has_much || !self.keeps_small_apart);
+        let as_free = if empties_cache { &[BlockState::Cached][..] } else { &[] };
+        let fitted = !ask.bypasses && self.fits(ask, as_free);
         let books = self.ledger.books();
         Before { calls: books.calls, takes: books.takes, reserved: books.reserved, fitted }
     }
 
     /// Checks the answer to a request, before the model takes it in.
-    pub(super) fn judge(&self, before: &Before, size: usize, align: usize, error: Option<&Error>) {
+    pub(super) fn judge(&self, ask: Ask, before: &Before, error: Option<&Error>) {
+        let size = ask.size;
         if size == 0 || size > MAX_REQUEST {
             assert_eq!(self.ledger.books().calls, before.calls);
             assert_eq!(matches!(error, Some(Error::TooLarge { .. })), size > 0);
@@ -93,7 +154,7 @@ impl<B: Subject> Model<B> {
         }
         match error {
             None => {}
-            Some(Error::OutOfMemory(report)) => self.judge_refusal(report, size, align),
+            Some(Error::OutOfMemory(report)) => self.judge_refusal(ask, report),
             Some(Error::Backend(error)) => assert!(self.ledger.books().fired.contains(error)),
             Some(error) => panic!("{error}"),
         }
@@ -108,37 +169,26 @@ impl<B: Subject> Model<B> {
         }
     }
 
-    fn judge_refusal(&self, report: &OutOfMemory, size: usize, align: usize) {
-        let stats = self.pool.stats();
+    fn judge_refusal(&self, ask: Ask, report: &OutOfMemory) {
+        let (Ask { size, align, .. }, stats) = (ask, self.pool.stats());
         assert_eq!((report.requested, report.limit), (size, self.pool.limit()));
         assert_eq!(
             (report.live_bytes, report.reserved_bytes, report.largest_free_block),
             (stats.live_bytes, stats.reserved_bytes, stats.largest_free_block)
         );
         assert!(report.cause == Shortage::Backend || report.limit.is_some());
-        assert_eq!(self.tiles().find(|tile| tile.holds(B::HEADER, size, align)), None);
+        let regions = self.chunks(&RECLAIMABLE).into_iter();
+        // What is reserved is for every request, so the regions for small ones do not count for it.
+        let open = regions.filter(|(born, _)| !(ask.reserves && self.small_regions.contains(born)));
+        let mut tiles = open.flat_map(|(_, tiles)| tiles);
+        assert_eq!(tiles.find(|tile| tile.holds(B::HEADER, size, align)), None);
         if self.ledger.books().fired.contains(&BackendError::OutOfMemory) {
             return;
         }
 
         // With all idle memory returned, fresh memory for the request must still be too much.
-        let footprint = B::HEADER + size + align.saturating_sub(self.properties.alignment);
-        let in_pages = footprint.next_multiple_of(self.page);
-        let as_chunk = footprint.next_multiple_of(self.properties.granularity);
         let pinned = self.pinned_bytes();
-        let limit_room = self.pool.limit().unwrap_or(usize::MAX) - pinned;
-        let backend_room = self.pool.backend().capacity - pinned;
-        let room = limit_room.min(backend_room);
-
-        let chunk_fits = as_chunk <= room.min(self.properties.max_chunk);
-        let fits = match self.pool.growth() {
-            Growth::Chunks => chunk_fits,
-            // Only `reserve` may use the range here, so both ways must be open.
-            _ if size >= self.huge_threshold => chunk_fits && in_pages <= room,
-            // A range turns to a chunk for the last bytes of the limit, but not of the backend.
-            _ => in_pages <= room || (chunk_fits && in_pages <= backend_room),
-        };
-        assert!(!fits, "{report}, with {pinned} bytes pinned and {footprint} needed");
+        assert!(!self.can_grow(ask, pinned), "{report}, with {pinned} bytes pinned");
     }
 
     pub(super) fn judge_bad_free(&self, address: usize, reason: BadFree) {
@@ -154,7 +204,9 @@ impl<B: Subject> Model<B> {
         };
         let payload = tile.start + B::HEADER;
         match tile.state {
-            BlockState::Idle | BlockState::Fenced => assert_eq!(reason, BadFree::DoubleFree),
+            BlockState::Idle | BlockState::Cached | BlockState::Fenced => {
+                assert_eq!(reason, BadFree::DoubleFree)
+            }
             _ if address != payload => {
                 assert!(matches!(reason, BadFree::Interior { block, .. } if block == payload));
             }
@@ -166,14 +218,15 @@ impl<B: Subject> Model<B> {
     /// Holds every block and every statistic against the model.
     pub(super) fn compare(&mut self) {
         assert_eq!(self.pool.check(), Ok(()));
-        let expected = self.chunks();
+        let expected: Vec<_> = self.chunks(&[]).into_iter().map(|(_, tiles)| tiles).collect();
         let walk = chunks_of(&self.pool.blocks(), B::HEADER).into_iter();
         let mut found: Vec<_> = walk.map(|(_, tiles)| tiles).collect();
         found.sort_by_key(|tiles| tiles[0].start);
         assert_eq!(found, expected);
 
         let taken = self.taken.values().map(|block| block.tile);
-        let (fenced, live): (Vec<_>, Vec<_>) = taken.partition(|it| it.state == BlockState::Fenced);
+        let live: Vec<_> = taken.filter(|tile| !RECLAIMABLE.contains(&tile.state)).collect();
+        let fenced: Vec<_> = self.in_state(BlockState::Fenced).collect();
         let bytes = |tiles: &[Tile]| tiles.iter().map(|tile| tile.size).sum::<usize>();
         let requested = live.iter().map(|tile| tile.requested).sum();
         let largest = largest_free(expected.into_iter().flatten());
@@ -183,6 +236,9 @@ impl<B: Subject> Model<B> {
         assert_eq!(stats.live_bytes, bytes(&live));
         assert_eq!(stats.requested_bytes, requested);
         assert_eq!(stats.reserved_bytes, books.reserved);
+        assert_eq!(stats.cached_bytes, self.cached_bytes());
+        assert_eq!(self.pool.thread_cached_bytes(), self.cached_bytes());
+        assert_eq!(Controls::of(&self.pool), self.controls);
         assert_eq!(stats.fenced_bytes, bytes(&fenced));
         assert_eq!(stats.idle_bytes, books.reserved - bytes(&live) - bytes(&fenced));
         assert_eq!(stats.largest_free_block, largest.saturating_sub(B::HEADER));

@@ -1,16 +1,18 @@
 //! A [`Pool`] against a sorted list of its taken blocks, and the backend's own books.
 
+mod cache;
 mod expect;
 
 use super::{
     input::{MAX_REQUEST, is_usable_alignment, pick, split},
     layout::Tile,
     ops::{Address, Op},
-    settings::{self, Subject, page_of},
-    watched::{JOIN_FAILED, Ledger, Watched},
+    settings::{self, Controls, Settings, Subject, page_of},
+    watched::{Ledger, USES_LOST, Watched},
 };
 use device_buddy::{BlockKind, BlockState, Buffer, Error, Growth, Pool, backend::Properties};
-use std::collections::BTreeMap;
+use expect::Ask;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// A block that is not free.
 struct Taken<B: Subject> {
@@ -24,7 +26,7 @@ struct Taken<B: Subject> {
 enum Owner<B: Subject> {
     Buffer(Buffer<u8, Watched<B>>),
     Raw,
-    /// It was freed, and is fenced or quarantined.
+    /// It was freed, and is cached, fenced or quarantined.
     Nobody,
 }
 
@@ -33,38 +35,45 @@ struct Model<B: Subject> {
     backend: B,
     ledger: Ledger,
     properties: Properties,
-    page: usize,
-    huge_threshold: usize,
+    settings: Settings,
+    controls: Controls,
+    /// The `born` of the regions that were taken for small requests alone.
+    small_regions: BTreeSet<u64>,
+    /// Until something is reserved.
+    keeps_small_apart: bool,
     /// By payload address.
     taken: BTreeMap<usize, Taken<B>>,
     freed: Vec<usize>,
+    last_freed_size: usize,
     is_stalled: bool,
     /// The most live, requested and reserved bytes seen between operations.
     peaks: [usize; 3],
 }
 
 pub fn run<B: Subject>(growth: Growth, bytes: &[u8]) {
-    let (fields, words) = split(bytes);
+    let (mut fields, words) = split(bytes);
     let backend = B::default();
     let watched = Watched::new(backend.clone());
     let (ledger, page) = (watched.ledger.clone(), page_of(&backend));
-    let (builder, huge_threshold) = settings::decode(fields, growth, watched);
+    let (builder, settings) = settings::decode(&mut fields, growth, watched);
     let pool = builder.build().unwrap();
     let mut model = Model {
         properties: pool.backend().properties,
         pool,
         backend,
         ledger,
-        page,
-        huge_threshold,
+        settings,
+        controls: settings.controls,
+        small_regions: BTreeSet::new(),
+        keeps_small_apart: settings.separates_small,
         taken: BTreeMap::new(),
         freed: Vec::new(),
+        last_freed_size: 0,
         is_stalled: false,
         peaks: [0; 3],
     };
     for word in words {
         model.apply(Op::decode(word, page));
-        model.settle_fenced();
         model.compare();
         model.ledger.books().fired.clear();
     }
@@ -75,6 +84,7 @@ impl<B: Subject> Model<B> {
     fn apply(&mut self, op: Op) {
         match op {
             Op::Alloc { size, align } => self.alloc(size, align),
+            Op::Again { less } => self.alloc(self.last_freed_size.saturating_sub(less), 1),
             Op::Fill { gap, excess } => {
                 if let Some(gap) = pick(self.tiles().filter(Tile::is_free), gap) {
                     self.alloc((gap.size - B::HEADER).saturating_add_signed(excess), 1);
@@ -99,6 +109,11 @@ impl<B: Subject> Model<B> {
             Op::FreeRaw(address) => self.free_any_address(address),
             Op::Reserve(size) => self.reserve(size),
             Op::Trim => self.trim(),
+            Op::FlushCache => self.flush_cache(),
+            Op::SetControls(controls) => {
+                controls.apply(&self.pool);
+                self.controls = controls;
+            }
             Op::ResetPeaks => {
                 self.pool.reset_peaks();
                 self.peaks = [0; 3];
@@ -110,12 +125,8 @@ impl<B: Subject> Model<B> {
                 self.backend.sim().inspect(|sim| sim.resume());
                 self.is_stalled = false;
             }
-            Op::Fail { skip, count, error } => {
-                let mut books = self.ledger.books();
-                let first = books.calls + 1 + skip;
-                books.faults.push((first..first + count, error));
-            }
-            Op::FailJoin { index, into_raw } => self.fail_join(index, into_raw),
+            Op::Fail { skip, count, error } => self.ledger.books().fail_calls(skip, count, error),
+            Op::LoseUses { index, into_raw } => self.lose_uses(index, into_raw),
         }
     }
 
@@ -130,13 +141,25 @@ impl<B: Subject> Model<B> {
     }
 
     fn alloc(&mut self, size: usize, align: usize) {
-        let before = self.before(size, align.max(1));
-        let outcome = self.pool.alloc_aligned::<u8>(size, align);
-        self.settle_fenced();
         if !is_usable_alignment(align) {
+            let outcome = self.pool.alloc_aligned::<u8>(size, align);
             return assert_eq!(outcome.err(), Some(Error::BadAlignment(align)));
         }
-        self.judge(&before, size, align, outcome.as_ref().err());
+        let bypasses = self.controls.bypasses(size);
+        let is_alone = bypasses || size >= self.settings.huge_threshold;
+        let is_apart = self.keeps_small_apart && size <= self.settings.small_limit;
+        let ask = Ask { size, align, bypasses, is_alone, is_apart, reserves: false };
+        let (before, promised) = (self.before(ask), self.promised_by_cache(ask));
+        let may_replace = self.cached_bytes() > 0;
+        let outcome = self.pool.alloc_aligned::<u8>(size, align);
+        let address = outcome.as_ref().map(|buffer| buffer.address());
+        let cached = address.ok().and_then(|address| self.served_by_cache(ask, address));
+        let was_fenced = address.is_ok_and(|address| self.is_in_fenced_region(address));
+        if promised.is_some() {
+            assert_eq!((address.ok(), self.ledger.books().calls), (promised, before.calls));
+        }
+        self.settle(ask, &before);
+        self.judge(ask, &before, outcome.as_ref().err());
         let Ok(buffer) = outcome else { return };
         let address = buffer.address();
         assert_eq!(buffer.len(), size);
@@ -145,43 +168,66 @@ impl<B: Subject> Model<B> {
             return;
         }
 
+        let is_huge = self.walked(address).kind == BlockKind::Huge;
         let books = self.ledger.books();
-        if !self.is_stalled && books.fired.is_empty() {
-            let is_fenced = |block: &Taken<B>| block.tile.state == BlockState::Fenced;
-            assert!(!self.taken.values().any(is_fenced), "a fence has passed unseen");
+        if !self.is_stalled && books.fired.is_empty() && cached.is_none() {
+            assert_eq!(self.in_state(BlockState::Fenced).next(), None, "a fence has passed unseen");
         }
         let (base, region) = books.regions.range(..=address).next_back().unwrap();
         let (start, born, mark) =
             (address - B::HEADER, region.born, books.calls as u8 ^ size as u8);
-        let (kind, end) = if size >= self.huge_threshold && born > before.calls {
-            (BlockKind::Huge, base + region.size)
-        } else {
-            (BlockKind::Arena, (address + size).next_multiple_of(self.properties.alignment))
+        // A huge block that still waits to go back may be handed out again, whole or in parts.
+        if !(is_alone && was_fenced) {
+            assert_eq!(is_huge, is_alone && born > before.calls);
+        }
+        let (kind, end) = match cached {
+            _ if is_huge => (BlockKind::Huge, base + region.size),
+            Some(tile) => (BlockKind::Arena, tile.end()),
+            None => {
+                // The successor of a cached block that was too small is as large as its class.
+                let least = self.block_size(size);
+                let most = if is_apart && may_replace { least + least / 8 } else { least };
+                (BlockKind::Arena, start + self.walked(address).size.clamp(least, most))
+            }
         };
         assert!(*base <= start && address + size <= base + region.mapped());
+        let has_met_faults = !books.fired.is_empty();
         drop(books);
         let tile =
             Tile { start, size: end - start, requested: size, kind, state: BlockState::Live };
         let overlapped = self.taken.values().map(|block| block.tile);
         assert_eq!(overlapped.into_iter().find(|it| it.start < end && start < it.end()), None);
+        if bypasses && !is_huge && !has_met_faults {
+            assert!(!self.can_grow(ask, self.pinned_bytes()), "{buffer:?} did not bypass the pool");
+        }
         let owner = Owner::Buffer(B::fill(buffer, mark));
         self.taken.insert(address, Taken { tile, region: born, mark, owner });
     }
 
     fn reserve(&mut self, size: usize) {
-        let before = self.before(size, 1);
+        let ask = Ask {
+            size,
+            align: 1,
+            bypasses: false,
+            is_alone: false,
+            is_apart: false,
+            reserves: true,
+        };
+        let before = self.before(ask);
         let outcome = self.pool.reserve(size);
-        self.settle_fenced();
-        self.judge(&before, size, 1, outcome.as_ref().err());
+        self.settle(ask, &before);
+        self.judge(ask, &before, outcome.as_ref().err());
         if outcome.is_ok() && size > 0 {
-            assert!(size <= MAX_REQUEST && self.tiles().any(|tile| tile.holds(B::HEADER, size, 1)));
+            assert!(size <= MAX_REQUEST && self.fits(ask, &[]));
+            self.keeps_small_apart = false;
         }
     }
 
     fn trim(&mut self) {
         let before = self.ledger.books().reserved;
         let outcome = self.pool.trim();
-        self.settle_fenced();
+        self.forget_cached();
+        self.settle_fenced(true);
         let pinned = self.pinned_bytes();
         let books = self.ledger.books();
         match outcome {
@@ -205,7 +251,10 @@ impl<B: Subject> Model<B> {
     fn free(&mut self, address: usize, reports: bool) {
         let waits = |model: &Self| model.backend.sim().map(|sim| sim.stats().host_waits);
         let waits_before = waits(self);
-        match self.disown(address) {
+        let tile = self.taken[&address].tile;
+        let owner = self.disown(address);
+        let meets_cache = !reports && matches!(owner, Owner::Buffer(_)) && self.is_cacheable(tile);
+        match owner {
             Owner::Buffer(buffer) if reports => assert_eq!(buffer.free(), Ok(())),
             Owner::Buffer(buffer) => drop(buffer),
             // SAFETY: the model owned this raw block, and has just given it up.
@@ -213,18 +262,27 @@ impl<B: Subject> Model<B> {
         }
         assert_eq!(waits(self), waits_before, "a free has blocked");
         self.freed.push(address);
+        self.last_freed_size = tile.requested;
 
+        let has_room = self.cached_bytes() + tile.size <= self.settings.thread_cache;
+        let returns = self.controls.bypasses(tile.requested)
+            || tile.requested >= self.settings.huge_threshold;
         let block = self.taken.get_mut(&address).unwrap();
         match (block.tile.kind, block.tile.state) {
             (_, BlockState::Quarantined) => {}
-            (BlockKind::Huge, _) => {
+            (BlockKind::Huge, _) if returns => {
                 block.tile.state = BlockState::Fenced;
                 let books = self.ledger.books();
                 let is_held = books.regions.values().any(|region| region.born == block.region);
                 assert_eq!(is_held, self.is_stalled || !books.fired.is_empty());
             }
+            _ if meets_cache && has_room => block.tile.state = BlockState::Cached,
             _ => _ = self.taken.remove(&address),
         }
+        if !has_room {
+            self.settle_cached();
+        }
+        self.settle_fenced(false);
     }
 
     fn make_raw(&mut self, address: usize, state: BlockState) {
@@ -235,16 +293,16 @@ impl<B: Subject> Model<B> {
     }
 
     /// Only on `Sim`, since the pool then leaks all its memory by design.
-    fn fail_join(&mut self, index: usize, into_raw: bool) {
+    fn lose_uses(&mut self, index: usize, into_raw: bool) {
         let Some(address) = self.backend.sim().and(pick(self.buffers(), index)) else { return };
-        self.ledger.books().fails_next_join = true;
+        self.ledger.books().loses_next_uses = true;
         if into_raw {
             return self.make_raw(address, BlockState::Quarantined);
         }
         let Owner::Buffer(buffer) = self.disown(address) else { unreachable!() };
         match index % 2 {
             0 => drop(buffer),
-            _ => assert_eq!(buffer.free(), Err(Error::Backend(JOIN_FAILED))),
+            _ => assert_eq!(buffer.free(), Err(Error::Backend(USES_LOST))),
         }
         self.taken.get_mut(&address).unwrap().tile.state = BlockState::Quarantined;
     }

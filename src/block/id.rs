@@ -1,0 +1,80 @@
+//! How descriptors name each other, and the cells that hold those links.
+
+use std::{
+    cell::Cell,
+    fmt::Debug,
+    hash::Hash,
+    sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed},
+};
+
+/// Where a store keeps a descriptor.
+pub trait BlockId: Copy + Eq + Hash + Debug + Send + Sync + 'static {
+    /// No descriptor: the link at either end of a chunk.
+    const NONE: Self;
+
+    type Link: Slot<Self>;
+    type Word: Slot<u32>;
+
+    /// The id as an input to a guard.
+    fn bits(self) -> u64;
+}
+
+/// A slot of the slab. Only the heap's owner reads its links.
+impl BlockId for u32 {
+    const NONE: Self = u32::MAX;
+    type Link = Cell<u32>;
+    type Word = Cell<u32>;
+
+    #[inline(always)]
+    fn bits(self) -> u64 {
+        self.into()
+    }
+}
+
+/// An inline descriptor's address. A block's owner verifies its links while a buddy may be
+/// rewriting them, so these are atomic. That keeps the compiler from much, so nothing else is.
+impl BlockId for usize {
+    const NONE: Self = 0;
+    type Link = AtomicUsize;
+    type Word = AtomicU32;
+
+    #[inline(always)]
+    fn bits(self) -> u64 {
+        self as u64
+    }
+}
+
+pub trait Slot<T>: Default + Debug + Send {
+    fn get(&self) -> T;
+    fn set(&self, value: T);
+}
+
+impl Slot<u32> for Cell<u32> {
+    #[inline(always)]
+    fn get(&self) -> u32 {
+        Cell::get(self)
+    }
+
+    #[inline(always)]
+    fn set(&self, value: u32) {
+        Cell::set(self, value);
+    }
+}
+
+macro_rules! atomic_slot {
+    ($($atomic:ty: $value:ty),+) => {$(
+        impl Slot<$value> for $atomic {
+            #[inline(always)]
+            fn get(&self) -> $value {
+                self.load(Relaxed)
+            }
+
+            #[inline(always)]
+            fn set(&self, value: $value) {
+                self.store(value, Relaxed);
+            }
+        }
+    )+};
+}
+
+atomic_slot!(AtomicU32: u32, AtomicUsize: usize);

@@ -1,0 +1,151 @@
+//! Capturing CUDA graphs whose memory comes from a pool.
+
+use crate::{
+    Error, Pool, View,
+    backend::{
+        Cuda, Keeper,
+        cuda::{Access, Executable, Launches, Recording},
+    },
+};
+use cudarc::driver::CudaStream;
+use std::sync::Arc;
+
+impl Pool<Cuda> {
+    /// Records the work that `record` queues on this handle's stream as a graph, without running it.
+    ///
+    /// ```no_run
+    /// # use device_buddy::{Error, Pool, backend::Cuda};
+    /// # fn f(pool: &Pool<Cuda>) -> Result<(), Error> {
+    /// let mut input = pool.alloc_zeroed::<f32>(1024)?;
+    /// let (mut graph, output) = unsafe {
+    ///     pool.capture(|_| {
+    ///         let scratch = pool.alloc_uninit(1024)?.init_from(&input)?;
+    ///         pool.alloc_uninit(1024)?.init_from(&scratch)
+    ///     })
+    /// }?;
+    /// input.write_from(&[1.0; 1024])?;
+    /// unsafe { graph.launch() }?;
+    /// assert_eq!(output.read_to_vec()?, [1.0; 1024]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// What this thread allocates for the stream meanwhile belongs to the graph. Freed blocks are
+    /// reused within the capture, and by nothing else until the graph is dropped and its launches have
+    /// ended. Earlier buffers, pinned ones too, are [retained](Capture::retain) as they are used.
+    ///
+    /// A capture has one stream, which is not the default one. Copies from and to slices fail in it
+    /// with [`Capturing`](crate::backend::BackendError::Capturing); use pinned buffers. While it runs,
+    /// no CUDA pool returns memory to the driver.
+    ///
+    /// # Safety
+    ///
+    /// - Captured fills and copies have not happened until the graph is launched. A buffer that they
+    ///   initialise is not read before then, nor ever if the capture fails.
+    /// - No other thread queues work on the stream meanwhile.
+    pub unsafe fn capture<R, E: From<Error>>(
+        &self,
+        record: impl FnOnce(&Capture) -> Result<R, E>,
+    ) -> Result<(Graph, R), E> {
+        // SAFETY: the caller's promise.
+        unsafe { self.graph_pool()?.capture(record) }
+    }
+
+    /// Memory for several graphs on this handle's stream to share.
+    pub fn graph_pool(&self) -> Result<GraphPool, Error> {
+        let parent = self.resolved()?;
+        Ok(GraphPool(parent.private(parent.queue().for_graph_pool())))
+    }
+}
+
+/// A private part of a pool, in which each graph reuses what earlier ones have freed.
+///
+/// It takes about as much as the largest of its graphs, where a pool each would take their sum. The
+/// price is that **launching one graph may overwrite the buffers that later captures allocated**. So
+/// launch them in the order of their captures, or use each one's results before launching another.
+///
+/// Its memory goes back to the pool once it, its clones and its graphs are dropped.
+#[derive(Clone, Debug)]
+pub struct GraphPool(Pool<Cuda>);
+
+impl GraphPool {
+    /// Like [`Pool::capture`], in this pool.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Pool::capture`].
+    pub unsafe fn capture<R, E: From<Error>>(
+        &self,
+        record: impl FnOnce(&Capture) -> Result<R, E>,
+    ) -> Result<(Graph, R), E> {
+        let retained = Arc::default();
+        let launches = Arc::new(Launches::new(self.0.queue(), &retained).map_err(Error::from)?);
+        let recording = Recording::begin(&launches).map_err(Error::from)?;
+        let capture = Capture { pool: self.0.clone(), launches };
+        let result = self.0.while_capturing(|| record(&capture))?;
+        let executable = recording.finish().map_err(Error::from)?;
+        let Capture { pool, launches } = capture;
+        Ok((Graph { executable, launches, _retained: retained, pool }, result))
+    }
+}
+
+/// A capture that is running; see [`Pool::capture`].
+#[derive(Debug)]
+pub struct Capture {
+    pool: Pool<Cuda>,
+    launches: Arc<Launches>,
+}
+
+impl Capture {
+    /// A handle that allocates for the graph, from any thread, until the capture ends.
+    pub fn pool(&self) -> &Pool<Cuda> {
+        &self.pool
+    }
+
+    /// The stream that is being captured.
+    pub fn stream(&self) -> &Arc<CudaStream> {
+        self.pool.stream()
+    }
+
+    /// Declares that the graph uses `buffer`. If it is dropped, its block stays as it is until the
+    /// graph is dropped too and its launches have ended.
+    ///
+    /// Copies, kernel arguments and cudarc's calls do this by themselves. It is for buffers that the
+    /// graph reaches by their addresses.
+    pub fn retain<'b, T: 'b>(&self, buffer: impl Into<View<'b, T, Cuda>>) {
+        let block = buffer.into().allocation;
+        block.usage.join_graph(&self.launches, Some(block.stream()), Access::Write, true);
+    }
+}
+
+/// Captured work, and the memory that it uses.
+///
+/// Dropping it does not block. Its memory is reused once its launches have ended.
+#[derive(Debug)]
+pub struct Graph {
+    executable: Executable,
+    launches: Arc<Launches>,
+    _retained: Arc<Keeper>,
+    pool: Pool<Cuda>,
+}
+
+impl Graph {
+    /// Queues the work on the stream that it was captured on.
+    ///
+    /// A launch counts as a use of each of the graph's buffers: it follows their earlier uses on any
+    /// stream, and later ones follow it.
+    ///
+    /// # Safety
+    ///
+    /// - The graph's buffers are not borrowed, and no other thread uses them during this call, unless
+    ///   both it and the graph only read.
+    /// - Whatever else the work uses is still there: modules, and memory that is not a pool's.
+    pub unsafe fn launch(&mut self) -> Result<(), Error> {
+        // SAFETY: `self` keeps the pooled memory, and the rest is the caller's promise.
+        Ok(unsafe { self.executable.launch(&self.launches) }?)
+    }
+
+    /// The stream that it is launched on.
+    pub fn stream(&self) -> &Arc<CudaStream> {
+        self.pool.stream()
+    }
+}

@@ -1,0 +1,247 @@
+//! The slow path of an allocation: what the pool tries, and in which order.
+
+use super::{
+    Error, OutOfMemory, Shortage,
+    core::{Core, Request},
+    grow::{Refusal, SMALL_STEP},
+    state::Grant,
+    streams::{Lane, Role, SIDES, Side},
+    threads::{Cache, Local},
+};
+use crate::{
+    arena::{MAX_BLOCKS, Miss},
+    backend::Backend,
+};
+use std::sync::atomic::Ordering;
+
+/// A request, and where its block is to come from.
+pub(super) struct Want<'a, B: Backend> {
+    pub request: Request,
+    /// The lane whose free blocks it takes, and the one that its block will be freed into. They
+    /// differ only in a capture.
+    pub source: &'a Lane<B>,
+    pub home: &'a Lane<B>,
+    pub side: Side,
+    /// If the pool has to grow for it, it gets a chunk of its own.
+    pub is_alone: bool,
+    /// It takes no free block.
+    pub bypasses: bool,
+}
+
+impl<B: Backend> Clone for Want<'_, B> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<B: Backend> Copy for Want<'_, B> {}
+
+impl<'a, B: Backend> Want<'a, B> {
+    fn plain(lane: &'a Lane<B>, request: Request, side: Side) -> Self {
+        Self { request, source: lane, home: lane, side, is_alone: false, bypasses: false }
+    }
+}
+
+impl<B: Backend> Core<B> {
+    #[cold]
+    #[inline(never)]
+    pub fn serve(&self, lane: &Lane<B>, request: Request) -> Result<Grant<B>, Error> {
+        let lane = lane.pool.local().map_or(lane, |local| local.redirected(lane));
+        let outcome = self.serve_quietly(lane, request);
+        self.report_damage(self.state.lock());
+        outcome
+    }
+
+    fn serve_quietly(&self, lane: &Lane<B>, request: Request) -> Result<Grant<B>, Error> {
+        let backend = &self.source.backend;
+        let (local, mut state) = (lane.pool.local(), self.state.lock());
+        local.as_ref().inspect(|local| local.settle(&mut state));
+        let is_small = request.size <= self.config.small_limit;
+        let (small_side, has_returning) = (state.small_side, state.has_returning);
+        drop(state);
+
+        let mut want = Want::plain(lane, request, if is_small { small_side } else { Side::Main });
+        if let Role::Private { parent, is_capturing } = &lane.role {
+            if !is_capturing.load(Ordering::Acquire) {
+                return Err(Error::CaptureEnded);
+            }
+            if let Some(grant) = self.take_free_block(&want)? {
+                return Ok(grant);
+            }
+            want.source = parent;
+        } else {
+            want.bypasses = request.size >= lane.pool.thread_settings().bypass_from();
+            want.is_alone = want.bypasses || request.size >= self.config.huge_threshold;
+        }
+
+        // A thread that is growing does this too, and a request that fits must not wait for it.
+        if has_returning && let Some(_growth) = self.growth.try_lock() {
+            self.recycle_passed(self.source.may_release(&want.source.stream));
+        }
+        if let Some(grant) = self.take_free_block(&want)? {
+            return Ok(grant);
+        }
+
+        let mut seals = self.growth.lock();
+        let may_release = backend.may_release(&want.source.stream)?;
+        self.recycle_passed(may_release);
+        // The small side leaves caches some room. It then grows now, rather than in some later step.
+        let is_worth_shedding = |local: &Local<'_, B>| {
+            local.cache_locked(&mut self.state.lock(), |cache, state| {
+                let small = state.heap.chunks().filter(|(_, it)| it.data.side == Side::Small);
+                let room = small.map(|(_, chunk)| chunk.len).sum::<usize>() / 4;
+                want.side == Side::Main || cache.bytes >= room.max(SMALL_STEP / 2)
+            })
+        };
+        let local =
+            local.filter(|it| want.side == small_side && !want.bypasses && is_worth_shedding(it));
+        loop {
+            if let Some(grant) = self.take_free_block(&want)? {
+                return Ok(grant);
+            }
+            let shed =
+                |local: &Local<'_, B>| local.cache_locked(&mut self.state.lock(), Cache::shed);
+            if local.as_ref().map_or(0, shed) == 0 {
+                break;
+            }
+        }
+        self.adopt_finished(&mut seals, want.source);
+        if let Some(grant) = self.take_free_block(&want)? {
+            return Ok(grant);
+        }
+        if let Some(grant) = self.relieve(&want, may_release)? {
+            return Ok(grant);
+        }
+
+        let outcome = self.under_pressure(&want, may_release, |is_pressed| {
+            loop {
+                // Other threads free and allocate while this one is with the backend.
+                let found = if is_pressed {
+                    self.take_from_either_side(want)
+                } else {
+                    self.take_free_block(&want)
+                };
+                if let Some(grant) = found.map_err(Refusal::Failed)? {
+                    return Ok(grant);
+                }
+                if want.is_alone {
+                    return self.alloc_huge(&want);
+                }
+                self.grow(&want)?;
+            }
+        });
+        match outcome {
+            // Better a pooled block than none.
+            Err(Error::OutOfMemory(_)) if want.bypasses => {
+                self.take_from_either_side(Want { bypasses: false, ..want })?.map_or(outcome, Ok)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Damaged blocks on the way are set aside, for the caller to report.
+    pub fn take_free_block(&self, want: &Want<'_, B>) -> Result<Option<Grant<B>>, Error> {
+        let (Request { size, align }, mut state) = (want.request, self.state.lock());
+        if state.holders >= MAX_BLOCKS {
+            return Err(Error::TooManyBlocks);
+        }
+        if want.bypasses {
+            return Ok(None);
+        }
+        state.heap.enter(want.source.heap_lane(want.side));
+        loop {
+            match state.heap.alloc(size, align) {
+                Ok(placed) => return Ok(Some(state.grant(want.home, placed, size))),
+                Err(Miss::NoFit) => return Ok(None),
+                Err(Miss::Corrupt(_)) => continue,
+            }
+        }
+    }
+
+    fn take_from_either_side(&self, want: Want<'_, B>) -> Result<Option<Grant<B>>, Error> {
+        let sides = [want.side].into_iter().chain(SIDES);
+        sides
+            .filter_map(|side| self.take_free_block(&Want { side, ..want }).transpose())
+            .next()
+            .transpose()
+    }
+
+    /// Makes sure that one free block of `lane` holds `size` bytes.
+    pub fn reserve(&self, lane: &Lane<B>, size: usize) -> Result<(), Error> {
+        let want = Want::plain(lane, Request { size, align: 1 }, Side::Main);
+        let mut seals = self.growth.lock();
+        let may_release = self.source.backend.may_release(&lane.stream)?;
+        self.recycle_passed(may_release);
+        self.adopt_finished(&mut seals, lane);
+        let outcome = self.under_pressure(&want, may_release, |_| {
+            loop {
+                let mut state = self.state.lock();
+                state.heap.enter(lane.heap_lane(Side::Main));
+                if state.heap.can_hold(size) {
+                    // What was reserved is meant for every request.
+                    state.small_side = Side::Main;
+                    return Ok(());
+                }
+                drop(state);
+                self.grow(&want)?;
+            }
+        });
+        drop(seals);
+        self.report_damage(self.state.lock());
+        outcome
+    }
+
+    /// Repeats `attempt`, with ever dearer means of finding memory in between. It is told whether it
+    /// has failed before. The caller holds the growth lock.
+    fn under_pressure<T>(
+        &self,
+        want: &Want<'_, B>,
+        may_release: bool,
+        attempt: impl Fn(bool) -> Result<T, Refusal>,
+    ) -> Result<T, Error> {
+        let mut has_returned_all = !may_release;
+        for failures in 0.. {
+            let (cause, shortfall) = match attempt(failures > 0) {
+                Ok(done) => return Ok(done),
+                Err(Refusal::Failed(error)) => return Err(error),
+                Err(Refusal::Hopeless(cause)) => (cause, None),
+                Err(Refusal::Short { cause, missing, growing }) => {
+                    (cause, Some((missing, growing)))
+                }
+            };
+            let could_be_here =
+                shortfall.is_some() || want.request.size <= self.state.lock().reserved.now();
+            match (failures, shortfall) {
+                (0, _) if could_be_here => self.drain_caches(),
+                (1, _) => self.gather(want.source)?,
+                (2.., Some((missing, growing))) if !has_returned_all => {
+                    let mut returned = self.return_idle(want.source, missing, growing)?;
+                    if returned == 0 && growing.is_some() && cause == Shortage::Limit {
+                        // Without the range's free end, a chunk of less than whole pages may fit.
+                        returned = self.return_idle(want.source, missing, None)?;
+                    }
+                    // Even with nothing returned, one more try sees what was freed meanwhile.
+                    has_returned_all = returned == 0;
+                }
+                _ => return Err(self.out_of_memory(want.request, cause)),
+            }
+        }
+        unreachable!("each round returns memory, of which there is only so much")
+    }
+
+    pub fn drain_caches(&self) {
+        self.state.lock().each_cache(|cache, state| _ = cache.drain(state));
+    }
+
+    fn out_of_memory(&self, request: Request, cause: Shortage) -> Error {
+        let stats = self.state.lock().stats(0);
+        Error::OutOfMemory(Box::new(OutOfMemory {
+            requested: request.size,
+            cause,
+            limit: self.config.limit,
+            live_bytes: stats.live_bytes,
+            reserved_bytes: stats.reserved_bytes,
+            largest_free_block: stats.largest_free_block,
+        }))
+    }
+}

@@ -1,0 +1,38 @@
+//! Threads that take turns, so that a log's order holds across them.
+
+use std::{
+    io,
+    sync::mpsc::{Receiver, Sender, channel},
+    thread::{Builder, Scope},
+};
+
+type Job<'env> = Box<dyn FnOnce() + Send + 'env>;
+
+/// Member 0 is the calling thread. The others start when they get their first turn.
+pub struct Crew<'scope, 'env> {
+    scope: &'scope Scope<'scope, 'env>,
+    members: Vec<Sender<Job<'env>>>,
+}
+
+impl<'scope, 'env> Crew<'scope, 'env> {
+    pub fn new(scope: &'scope Scope<'scope, 'env>) -> Self {
+        Self { scope, members: Vec::new() }
+    }
+
+    /// Runs `work` on a member, and waits for it.
+    pub fn turn<R: Send + 'env>(
+        &mut self,
+        member: usize,
+        work: impl FnOnce() -> R + Send + 'env,
+    ) -> io::Result<R> {
+        let Some(index) = member.checked_sub(1) else { return Ok(work()) };
+        while self.members.len() <= index {
+            let (sender, jobs): (_, Receiver<Job<'env>>) = channel();
+            Builder::new().spawn_scoped(self.scope, || jobs.into_iter().for_each(|job| job()))?;
+            self.members.push(sender);
+        }
+        let (sender, result) = channel();
+        _ = self.members[index].send(Box::new(move || _ = sender.send(work())));
+        Ok(result.recv().expect("a replay thread has panicked"))
+    }
+}

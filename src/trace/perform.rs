@@ -1,0 +1,119 @@
+//! Making a script's calls on the pool, and checking and logging them.
+
+use super::{
+    Action, ReplayError, Verify,
+    script::Step,
+    verify::{LiveRanges, mark_for},
+    writer::LogWriter,
+};
+use crate::{Error, Pool, Uninit, backend::Backend, pool::Marked};
+use std::{
+    io,
+    time::{Duration, Instant},
+};
+
+enum Held<B: Backend> {
+    Plain(Uninit<u8, B>),
+    Marked(Marked<B>),
+}
+
+pub struct Performer<'a, B: Backend> {
+    /// The pool's handle for each stream of the script.
+    pub streams: Vec<Pool<B>>,
+    verify: Verify,
+    log: Option<LogWriter<'a>>,
+    /// Each with its stream.
+    slots: Vec<Option<(Held<B>, u16)>>,
+    ranges: LiveRanges,
+}
+
+impl<'a, B: Backend> Performer<'a, B> {
+    pub fn new(pool: &Pool<B>, verify: Verify, log: Option<LogWriter<'a>>) -> Self {
+        let (streams, ranges) = (vec![pool.clone()], LiveRanges::default());
+        Self { streams, verify, log, slots: Vec::new(), ranges }
+    }
+
+    pub fn resize(&mut self, slots: usize) {
+        self.slots.resize_with(slots, || None);
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.log.as_mut().map_or(Ok(()), LogWriter::flush)
+    }
+
+    /// Returns the time that the steps took.
+    pub fn perform(&mut self, steps: &[Step]) -> Result<Duration, ReplayError> {
+        let start = Instant::now();
+        for step in steps {
+            match step.size {
+                Some(size) => {
+                    self.slots[step.slot] = Some((self.allocate(step, size)?, step.place.stream))
+                }
+                None => self.free(step)?,
+            }
+        }
+        Ok(start.elapsed())
+    }
+
+    fn allocate(&mut self, step: &Step, size: usize) -> Result<Held<B>, ReplayError> {
+        let Step { line, place, .. } = *step;
+        let buffer = self.streams[usize::from(place.stream)].alloc_bytes(size);
+        match (&mut self.log, &buffer) {
+            (Some(log), Ok(buffer)) => {
+                log.write(place, Action::Allocate, pointer_of(buffer), size)?
+            }
+            (Some(log), Err(_)) => log.write(place, Action::AllocateFailure, 0, size)?,
+            (None, _) => {}
+        }
+        let buffer = buffer.map_err(at_line(line))?;
+        if self.verify == Verify::Off || size == 0 {
+            return Ok(Held::Plain(buffer));
+        }
+        let address = buffer.address();
+        let placed = self.ranges.insert(buffer.address_space(), address, size);
+        placed.map_err(|other| ReplayError::Overlap { line, address, other })?;
+        Ok(match self.verify {
+            Verify::Contents => {
+                Held::Marked(Marked::new(buffer, mark_for(line)).map_err(at_line(line))?)
+            }
+            _ => Held::Plain(buffer),
+        })
+    }
+
+    fn free(&mut self, step: &Step) -> Result<(), ReplayError> {
+        let Step { line, slot, place, .. } = *step;
+        let (held, home) = self.slots[slot].take().expect("the script frees only live slots");
+        let buffer = match held {
+            Held::Plain(buffer) => buffer,
+            Held::Marked(marked) => match marked.verify().map_err(at_line(line))? {
+                (true, buffer) => buffer,
+                (false, buffer) => {
+                    return Err(ReplayError::Overwritten { line, address: buffer.address() });
+                }
+            },
+        };
+        if let Some(log) = &mut self.log {
+            log.write(place, Action::Free, pointer_of(&buffer), buffer.len())?;
+        }
+        if self.verify != Verify::Off && !buffer.is_empty() {
+            self.ranges.remove(buffer.address_space(), buffer.address());
+        }
+        // To RMM, the stream of a free is one that may still use the memory.
+        if place.stream != home {
+            buffer.record_use(&self.streams[usize::from(place.stream)]).map_err(at_line(line))?;
+        }
+        Ok(())
+    }
+}
+
+pub fn at_line(line: u64) -> impl Fn(Error) -> ReplayError {
+    move |error| ReplayError::Pool { line, error }
+}
+
+/// Null for an empty buffer. Offsets repeat between chunks, so those get a tebibyte each.
+fn pointer_of<B: Backend>(buffer: &Uninit<u8, B>) -> u64 {
+    match buffer.len() {
+        0 => 0,
+        _ => ((buffer.address_space() as u64) << 40) + buffer.address() as u64,
+    }
+}

@@ -1,0 +1,116 @@
+//! What a thread's cache keeps, and how others get it back.
+
+use crate::{rig::*, stage::*};
+use device_buddy::{BlockState, Error, backend::Backend};
+
+on_host_and_sim!(
+    a_freed_block_waits_for_its_threads_next_request,
+    a_cached_block_serves_only_requests_that_it_holds,
+    only_small_blocks_are_cached,
+    a_cache_stays_within_its_bound,
+    a_sleeping_threads_cache_is_drained_for_a_request,
+    a_sleeping_threads_cache_is_drained_by_a_trim,
+    a_sleeping_thread_does_not_keep_a_dropped_pool,
+    a_thread_has_a_cache_in_each_pool,
+);
+
+fn a_freed_block_waits_for_its_threads_next_request<B: Backend>(rig: &Rig<B>) {
+    let pool = rig.pool();
+    let address = use_and_drop(&pool, 1000);
+    let cached = pool.blocks()[0];
+    assert_eq!((cached.address, cached.state), (address, BlockState::Cached));
+    assert_ne!(Worker::new(&pool).run(|pool| use_and_drop(pool, 1000)), address);
+
+    let again = pool.alloc_bytes(990).unwrap();
+    let live = pool.blocks()[0];
+    assert_eq!((again.address(), live.state, live.requested), (address, BlockState::Live, 990));
+    assert_ne!(live.generation, cached.generation);
+}
+
+fn a_cached_block_serves_only_requests_that_it_holds<B: Backend>(rig: &Rig<B>) {
+    let pool = rig.pool();
+    let _offset = pool.alloc_bytes(1).unwrap();
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..200 {
+        let (size, align) = (rng.usize(30 * KIB..40 * KIB), 1 << rng.u32(..14));
+        let buffer = pool.alloc_aligned::<u8>(size, align).unwrap();
+        assert_eq!(buffer.address() % align, 0);
+        let block = pool.blocks().into_iter().find(|it| it.address == buffer.address()).unwrap();
+        assert!((size..size + size / 7).contains(&rig.filling(block.size)), "{block:?}");
+    }
+}
+
+fn only_small_blocks_are_cached<B: Backend>(rig: &Rig<B>) {
+    let raised = rig.pool_with(|pool| pool.cached_size_limit(MIB - 100));
+    for (pool, limit) in [(rig.pool(), 64 * KIB), (raised, MIB - 100), (rig.uncached_pool(), 0)] {
+        use_and_drop(&pool, limit + 1);
+        assert_eq!(pool.thread_cached_bytes(), 0);
+        use_and_drop(&pool, limit);
+        assert!(pool.thread_cached_bytes() >= limit);
+    }
+    assert_fails!(rig.builder().cached_size_limit(16 * MIB + 1).build(), Error::Config(_));
+}
+
+fn a_cache_stays_within_its_bound<B: Backend>(rig: &Rig<B>) {
+    let pool = rig.pool_with(|pool| pool.thread_cache(100 * KIB));
+    let mut rng = fastrand::Rng::with_seed(2);
+    let held: Vec<_> = (0..300).map(|_| pool.alloc_bytes(rng.usize(1..8 * KIB)).unwrap()).collect();
+    for buffer in held {
+        drop(buffer);
+        assert!(pool.thread_cached_bytes() <= 100 * KIB);
+    }
+    // A full cache makes room for a size that it has not seen.
+    let size = rig.filling(48 * KIB);
+    let address = [(); 3].map(|()| use_and_drop(&pool, size))[2];
+    let block = pool.blocks().into_iter().find(|block| block.address == address);
+    assert_eq!(block.map(|block| block.state), Some(BlockState::Cached));
+    audit(&pool);
+}
+
+fn a_sleeping_threads_cache_is_drained_for_a_request<B: Backend>(rig: &Rig<B>) {
+    let pool = fixed(rig, 48 * MIB);
+    let held: Vec<_> =
+        (0..3 * 4096).map(|_| pool.alloc_bytes(rig.filling(4 * KIB)).unwrap()).collect();
+    let sleeper = Worker::new(&pool);
+    sleeper.run(|_| drop(held));
+    assert!((1..=32 * MIB).contains(&audit(&pool).cached_bytes));
+    let _all = pool.alloc_bytes(rig.filling(48 * MIB)).unwrap();
+    assert_eq!(sleeper.run(|pool| pool.thread_cached_bytes()), 0);
+}
+
+fn a_sleeping_threads_cache_is_drained_by_a_trim<B: Backend>(rig: &Rig<B>) {
+    let pool = rig.pool();
+    let sleeper = Worker::new(&pool);
+    for _ in 0..2 {
+        sleeper.run(|pool| use_and_drop(pool, KIB));
+        assert_eq!(audit(&pool).cached_bytes, KIB + rig.header());
+        assert_eq!(pool.trim(), Ok(2 * MIB));
+    }
+}
+
+fn a_sleeping_thread_does_not_keep_a_dropped_pool<B: Backend>(rig: &Rig<B>) {
+    let pool = rig.pool();
+    let books = pool.backend().ledger.clone();
+    let last = pool.alloc_bytes(KIB).unwrap();
+    let mut sleeper = Worker::new(&pool);
+    sleeper.run(|pool| use_and_drop(pool, KIB));
+    sleeper.drop_handle();
+    drop(pool);
+    assert_eq!(books.lock().reserved, 2 * MIB);
+    drop(last);
+    assert_eq!(books.lock().reserved, 0);
+}
+
+fn a_thread_has_a_cache_in_each_pool<B: Backend>(rig: &Rig<B>) {
+    // More pools than a thread has shortcuts to, and some of them replaced in each round.
+    let mut pools: Vec<_> = (0..20).map(|_| rig.pool()).collect();
+    for round in 0..3 {
+        for (units, pool) in (1..).zip(&pools) {
+            use_and_drop(pool, rig.filling(units * KIB));
+        }
+        for (units, pool) in (1..).zip(&pools) {
+            assert_eq!([pool.thread_cached_bytes(), audit(pool).cached_bytes], [units * KIB; 2]);
+        }
+        pools.iter_mut().skip(round).step_by(3).for_each(|pool| *pool = rig.pool());
+    }
+}

@@ -1,0 +1,28 @@
+//! The real pool under loom, which tries the interleavings of its locks and its backend calls.
+//!
+//! ```text
+//! RUSTFLAGS="--cfg loom" cargo test --release --no-default-features --test loom
+//! ```
+//!
+//! Descriptors, a lane's holders and every `Arc` are `std` types, so loom neither switches threads
+//! at them nor weakens their ordering.
+
+#![cfg(loom)]
+
+mod caches;
+mod exit;
+mod growth;
+mod handover;
+mod ownership;
+mod rig;
+mod wipe;
+
+#[allow(dead_code, reason = "the models use the rest")]
+#[path = "../model/shadow/streams/clocked.rs"]
+mod clocked;
+#[allow(dead_code, reason = "the models use the rest")]
+#[path = "../model/shadow/streams/timeline.rs"]
+mod timeline;
+#[allow(dead_code, reason = "the models use the rest")]
+#[path = "../model/shadow/watched.rs"]
+mod watched;

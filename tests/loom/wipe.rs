@@ -1,0 +1,28 @@
+//! Loom does not notice a use after free. With a freed pool or thread record wiped, that use crashes.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+
+/// Those two are aligned to this, and little else is.
+const WIPED_ALIGNMENT: usize = 128;
+
+struct Wiping;
+
+#[global_allocator]
+static ALLOCATOR: Wiping = Wiping;
+
+// SAFETY: every call is passed on to `System`.
+unsafe impl GlobalAlloc for Wiping {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        if layout.align() >= WIPED_ALIGNMENT {
+            // SAFETY: the caller has given up these bytes.
+            unsafe { block.write_bytes(0, layout.size()) };
+        }
+        // SAFETY: the caller's promise. `black_box` keeps the wipe from being dropped as dead.
+        unsafe { System.dealloc(std::hint::black_box(block), layout) }
+    }
+}
