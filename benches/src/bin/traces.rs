@@ -1,7 +1,7 @@
 //! Allocation logs through us and our peers: time, efficiency and backend calls.
 
 use device_buddy::{
-    Arena, Growth, Pool,
+    Arena, Growth, Pool, Stats,
     backend::{Backend, Host, Sim},
 };
 use device_buddy_benches::{
@@ -16,7 +16,10 @@ const ROUNDS: usize = 31;
 
 fn main() -> Outcome {
     let workloads = Workload::from_arguments()?;
-    println!("{:36} {:>14} {:>14} {:>14}", "", "efficiency", "backend calls", "on second run");
+    println!(
+        "{:36} {:>14} {:>14} {:>14} {:>14}",
+        "", "efficiency", "with no cache", "backend calls", "on second run"
+    );
     for workload in &workloads {
         print_memory(workload, "Sim", Sim::new(), Growth::Range)?;
         print_memory(workload, "Host", Host::new(), Growth::Range)?;
@@ -33,21 +36,28 @@ fn main() -> Outcome {
     Ok(())
 }
 
-fn print_memory<B: Backend>(
+fn print_memory<B: Backend + Clone>(
     workload: &Workload,
     name: &str,
     backend: B,
     growth: Growth,
 ) -> Outcome {
-    let mut player = Player::new(Pool::builder(backend).growth(growth).build()?, workload.slots);
+    let builder = || Pool::builder(backend.clone()).growth(growth);
+    let mut uncached = Player::new(builder().thread_cache(0).build()?, workload.slots);
+    uncached.play(&workload.steps);
+    let uncached = { uncached }.subject.stats();
+    let efficiency =
+        |it: Stats| 100.0 * it.peak_requested_bytes as f64 / it.peak_reserved_bytes as f64;
+    let mut player = Player::new(builder().build()?, workload.slots);
     let [first, second] = [(); 2].map(|()| {
         player.play(&workload.steps);
         player.subject.stats()
     });
     println!(
-        "{:36} {:13.1}% {:14} {:14}",
+        "{:36} {:13.1}% {:13.1}% {:14} {:14}",
         format!("{} on {name}, {growth:?}", workload.name),
-        100.0 * first.peak_requested_bytes as f64 / first.peak_reserved_bytes as f64,
+        efficiency(first),
+        efficiency(uncached),
         first.backend_calls,
         second.backend_calls - first.backend_calls,
     );

@@ -1,0 +1,78 @@
+//! What streams cost in memory, order and driver calls. The stand-in driver counts these; nothing
+//! here is a time, or a GPU's figure.
+
+use cudarc::driver::CudaContext;
+use device_buddy::{Pool, backend::Cuda};
+use device_buddy_benches::Outcome;
+use stand_in_cuda::Gpu;
+
+const STEPS: usize = 100;
+const MIB: usize = 1 << 20;
+
+/// What a step allocates: the buffers that the consumer reads, and the producer's own.
+const SHAPES: [(&str, &[usize], &[usize]); 5] = [
+    ("one 8 MiB buffer", &[8 * MIB], &[]),
+    ("one 2 GiB buffer", &[2048 * MIB], &[]),
+    ("four buffers, 1 to 24 MiB", &[MIB, 24 * MIB, 3 * MIB, 10 * MIB], &[]),
+    ("32 MiB, and 16 MiB of scratch", &[32 * MIB], &[16 * MIB]),
+    ("64 buffers of 64 KiB", &[64 << 10; 64], &[]),
+];
+
+fn main() -> Outcome {
+    if Gpu::acquire_stand_in().is_none() {
+        return Ok(());
+    }
+    println!("A producer and a consumer stream, with the host {STEPS} steps ahead:");
+    println!(
+        "{:32} {:>22} {:>22} {:>11}",
+        "", "reserved / one stream", "longest chain / work", "host waits"
+    );
+    for (name, handed_over, scratch) in SHAPES {
+        let [alone, (reserved, chain, waits)] =
+            [pipeline(false, handed_over, scratch)?, pipeline(true, handed_over, scratch)?];
+        println!("{name:32} {:22.2} {chain:22.2} {waits:11}", reserved as f64 / alone.0 as f64);
+    }
+
+    let gpu = Gpu::acquire_stand_in().ok_or("the stand-in is gone")?;
+    let (driver, context) = (gpu.stand_in().ok_or("this is no stand-in")?, CudaContext::new(0)?);
+    println!("\nDriver calls for a warm allocation and its drop:");
+    for (name, stream) in [
+        ("default", context.default_stream()),
+        ("per-thread", context.per_thread_stream()),
+        ("created", context.new_stream()?),
+    ] {
+        let pool = Pool::builder(Cuda::on_stream(&stream)?).build()?;
+        let calls = |work: &dyn Fn() -> Outcome| -> Outcome<u64> {
+            let before = work().map(|()| driver.calls())?;
+            work().map(|()| driver.calls() - before)
+        };
+        let ours = calls(&|| Ok(pool.alloc_bytes(MIB).map(drop)?))?;
+        // SAFETY: the memory is never read.
+        let theirs = calls(&|| Ok(unsafe { stream.alloc::<u8>(MIB) }.map(drop)?))?;
+        println!("{name:>10} stream: pool {ours}, cudarc {theirs}");
+    }
+    Ok(())
+}
+
+/// Returns the peak reserved bytes, the share of the work that is in its longest ordered chain, and
+/// how often the host waited.
+fn pipeline(
+    has_two_streams: bool,
+    handed_over: &[usize],
+    scratch: &[usize],
+) -> Outcome<(usize, f64, u64)> {
+    let gpu = Gpu::acquire_stand_in().ok_or("the stand-in is gone")?;
+    let (driver, context) = (gpu.stand_in().ok_or("this is no stand-in")?, CudaContext::new(0)?);
+    let pool = Pool::builder(Cuda::on_stream(&context.new_stream()?)?).build()?;
+    let consumer = if has_two_streams { context.new_stream()? } else { pool.stream().clone() };
+    let waits = driver.host_waits();
+    for _ in 0..STEPS {
+        let fill = |sizes: &[usize]| -> Result<Vec<_>, _> {
+            sizes.iter().map(|&size| pool.alloc_zeroed::<u8>(size)).collect()
+        };
+        let (_scratch, mut outputs) = (fill(scratch)?, fill(handed_over)?);
+        outputs.iter_mut().try_for_each(|output| consumer.memset_zeros(output))?;
+    }
+    let chain = driver.critical_path() as f64 / driver.operations() as f64;
+    Ok((pool.stats().peak_reserved_bytes, chain, driver.host_waits() - waits))
+}
