@@ -4,7 +4,7 @@ use super::{
     Event, Gaps, LogError, Verify,
     crew::Crew,
     perform::{Performer, at_line},
-    script::Script,
+    script::{Script, Step},
     writer::LogWriter,
 };
 use crate::{
@@ -188,7 +188,7 @@ impl<'a, B: Backend> Replay<'a, B> {
                 }
             }
             let line = steps.last().map_or(1, |step| step.line);
-            self.make_room(&script, &mut performer.lock()).map_err(at_line(line))?;
+            self.make_room(script.slots, &steps, &mut performer.lock())?;
             allocations += steps.iter().filter(|step| step.size.is_some()).count() as u64;
 
             for turn in steps.chunk_by(|a, b| a.place.thread == b.place.thread) {
@@ -219,17 +219,25 @@ impl<'a, B: Backend> Replay<'a, B> {
 
     fn make_room(
         &mut self,
-        script: &Script,
+        slots: usize,
+        steps: &[Step],
         performer: &mut Performer<'_, B>,
-    ) -> Result<(), Error> {
-        performer.resize(script.slots);
-        while performer.streams.len() < script.streams() {
-            performer.streams.push(match &mut self.new_stream {
-                Some(new_stream) => self.pool.on_stream(new_stream()?)?,
-                None => self.pool.clone(),
-            });
+    ) -> Result<(), ReplayError> {
+        performer.resize(slots);
+        for step in steps {
+            // Streams are numbered as they first appear.
+            if usize::from(step.place.stream) == performer.streams.len() {
+                performer.streams.push(self.new_handle().map_err(at_line(step.line))?);
+            }
         }
         Ok(())
+    }
+
+    fn new_handle(&mut self) -> Result<Pool<B>, Error> {
+        match &mut self.new_stream {
+            Some(new_stream) => self.pool.on_stream(new_stream()?),
+            None => Ok(self.pool.clone()),
+        }
     }
 }
 

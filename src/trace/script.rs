@@ -86,10 +86,6 @@ impl Script {
         }
     }
 
-    pub fn streams(&self) -> usize {
-        self.streams.0.len()
-    }
-
     pub fn translate(&mut self, event: Event, steps: &mut Vec<Step>) -> Result<(), LogError> {
         let Event { line, action, pointer, size, .. } = event;
         self.last_line = line;

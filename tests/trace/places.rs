@@ -83,7 +83,7 @@ fn a_stream_that_cannot_be_made_or_read_is_an_error() {
         replay.run(LogReader::new(log.as_bytes()).unwrap())
     };
     assert!(run("").is_ok() && run("0.0").is_ok());
-    assert!(matches!(run("0x50"), Err(ReplayError::Pool { line: 2, .. })));
+    assert!(matches!(run("0x50\nfree,1,1,0"), Err(ReplayError::Pool { line: 2, .. })));
     let rounded = run("1.4E+14").unwrap_err().to_string();
     assert!(rounded.starts_with("line 2: Stream is \"1.4E+14\""), "{rounded}");
 }
