@@ -180,3 +180,56 @@ fn a_driver_that_has_shut_down_gives_errors_and_no_panic() {
     driver.clear_faults();
     driver.take_leaks();
 }
+
+#[test]
+fn any_one_call_of_a_capture_or_a_launch_may_fail() {
+    fail_each_call(CUDA_ERROR_UNKNOWN, |_, with_fault| {
+        let context = context();
+        let (pool, staging) = (pool_on(&context.new_stream().unwrap()), pinned_pool());
+        let side = pool.on_stream(context.new_stream().unwrap()).unwrap();
+        let workload = || -> Result<(), Error> {
+            let ones = staging.alloc_from_slice(&[1.0f32; LEN])?;
+            let x = side.alloc_uninit(LEN)?.init_from_pinned(&ones)?;
+            let step = |_: &_| {
+                staging.alloc_uninit(LEN)?.init_from_device(&pool.alloc_uninit(LEN)?.init_from(&x)?)
+            };
+            // SAFETY: `y` is read only after a launch.
+            let (mut graph, y) = unsafe { pool.capture(step) }?;
+            drop((x, ones));
+            // SAFETY: nothing is borrowed.
+            unsafe { graph.launch() }?;
+            drop(graph);
+            let _successors = (side.alloc_zeroed::<f32>(LEN)?, staging.alloc_zeroed::<f32>(LEN)?);
+            assert_eq!(y.read_to_vec()?, [1.0; LEN]);
+            Ok(())
+        };
+        with_fault(&mut || assert!(matches!(workload(), Ok(()) | Err(Error::Backend(_)))));
+        workload().unwrap();
+        pool.trim().and(staging.trim()).unwrap();
+        assert_eq!((pool.stats().reserved_bytes, staging.stats().reserved_bytes), (0, 0));
+    });
+}
+
+#[test]
+fn a_loan_keeps_its_order_when_a_call_of_cudarcs_fails() {
+    // As it starts, as the borrower's read is noted, and as it ends.
+    for (stage, call) in ["cuEventRecord", "cuEventRecord", "cuStreamWaitEvent"].iter().enumerate()
+    {
+        let Some(gpu) = Gpu::acquire_stand_in() else { return };
+        let (driver, context) = (gpu.stand_in().unwrap(), context());
+        let [home, side] = [(); 2].map(|()| context.new_stream().unwrap());
+        let (pool, mut seen) = (pool_on(&home), filled(&pool_on(&side), 1.0));
+        let x = filled(&pool, 1.0);
+        let fail_at = |now| (now == stage).then(|| driver.fail_next(call, CUDA_ERROR_UNKNOWN));
+        fail_at(0);
+        let lent = x.with_cuda_slice(|slice| {
+            fail_at(1);
+            side.memcpy_dtod(slice, &mut seen).unwrap();
+            fail_at(2);
+        });
+        assert_eq!((lent.is_err(), context.check_err().is_err()), (stage == 0, stage == 1));
+        drop(x);
+        assert_all(&filled(&pool, 2.0), 2.0);
+        assert_all(&seen, 1.0);
+    }
+}

@@ -301,3 +301,94 @@ fn a_lent_slice_works_in_a_capture() {
         assert_all(&y, 1.0);
     });
 }
+
+#[test]
+fn a_launch_follows_the_uses_of_whatever_shares_its_blocks() {
+    for is_read_by_a_graph in [false, true] {
+        with_each_stream(|stream| {
+            let (pool, side) = (pool_on(stream), pool_on(&stream.context().new_stream().unwrap()));
+            let (shared, x, mut seen) =
+                (pool.graph_pool().unwrap(), filled(&pool, 1.0), filled(&side, 0.0));
+            // SAFETY: nothing is read.
+            let scratch = unsafe { shared.capture(|_| pool.alloc_zeroed::<f32>(LEN).map(drop)) };
+            // SAFETY: `y` is read only after a launch.
+            let (mut second, y) = unsafe { shared.capture(|_| copy_of(&pool, &x)) }.unwrap();
+            launch(&mut second);
+            match is_read_by_a_graph {
+                true => launch(&mut capture(&side, |_| Ok(seen.copy_from(&y)?)).0),
+                false => seen.copy_from(&y).unwrap(),
+            }
+            launch(&mut scratch.unwrap().0);
+            assert_all(&y, 0.0);
+            assert_all(&seen, 1.0);
+        });
+    }
+}
+
+#[test]
+fn a_graph_stops_following_graphs_that_are_gone() {
+    let Some(gpu) = Gpu::acquire_stand_in() else { return };
+    let (driver, context) = (gpu.stand_in().unwrap(), context());
+    let [pool, side] = [(); 2].map(|()| pool_on(&context.new_stream().unwrap()));
+    let mut x = filled(&pool, 1.0);
+    let (mut lasting, ()) = capture(&pool, |it| Ok(it.stream().memset_zeros(&mut x)?));
+    let calls = [(); 4].map(|()| {
+        launch(&mut capture(&side, |it| Ok(it.stream().memset_zeros(&mut x)?)).0);
+        let before = driver.calls();
+        launch(&mut lasting);
+        driver.calls() - before
+    });
+    assert_eq!(calls, [calls[0]; 4]);
+}
+
+#[test]
+fn a_fill_never_goes_into_a_capture_that_is_not_the_pools() {
+    with_each_stream(|stream| {
+        let pool = pool_on(stream);
+        let (x, secret) = (filled(&pool, 1.0), filled(&pool, 7.0));
+        drop(secret);
+        stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+        let zeroed = pool.alloc_zeroed::<f32>(LEN).err();
+        let copied = pool.alloc_uninit(LEN).unwrap().init_from(&x).err();
+        // SAFETY: the stream is capturing, and the graph is not used again.
+        unsafe { result::graph::destroy(result::stream::end_capture(stream.cu_stream()).unwrap()) }
+            .unwrap();
+        // Either buffer would still hold the sevens.
+        assert_eq!([zeroed, copied], [Some(CAPTURING), Some(CAPTURING)]);
+    });
+}
+
+#[test]
+fn a_fill_on_the_default_stream_does_not_break_a_per_thread_capture() {
+    let Some(_gpu) = Gpu::acquire() else { return };
+    let legacy = pool_on(&context().default_stream());
+    let pool = legacy.on_stream(context().per_thread_stream()).unwrap();
+    drop(filled(&legacy, 1.0));
+    let (_graph, refusal) = capture(&pool, |_| Ok(legacy.alloc_zeroed::<f32>(LEN).err()));
+    assert_eq!(refusal, Some(CAPTURING));
+}
+
+#[test]
+fn a_pinned_buffer_can_be_declared() {
+    with_each_stream(|stream| {
+        let (pool, staging) = (pool_on(stream), pinned_pool());
+        let (x, mut host) = (filled(&pool, 1.0), staging.alloc_zeroed::<f32>(LEN).unwrap());
+        let (mut graph, ()) = capture(&pool, |capture| {
+            capture.retain(&x);
+            // SAFETY: both sides hold `LEN` values, and are retained.
+            unsafe {
+                result::memcpy_dtoh_async(
+                    host.as_mut_slice()?,
+                    x.address() as u64,
+                    stream.cu_stream(),
+                )
+            }?;
+            capture.retain_pinned(&host);
+            Ok(())
+        });
+        launch(&mut graph);
+        assert_all(&host, 1.0);
+        drop(host);
+        assert_eq!(staging.stats().live_blocks, 1);
+    });
+}

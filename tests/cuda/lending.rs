@@ -50,3 +50,17 @@ fn only_the_lent_slice_is_taken_back() {
     assert_all(&loan.take_back(slice).unwrap(), 2.0);
     assert_eq!(pool.stats().live_blocks, 0);
 }
+
+#[test]
+fn a_read_elsewhere_precedes_the_reuse_of_a_slice_that_is_taken_back() {
+    let Some(_gpu) = Gpu::acquire() else { return };
+    let context = context();
+    let [home, side] = [(); 2].map(|()| context.new_stream().unwrap());
+    let (pool, mut seen) = (pool_on(&home), filled(&pool_on(&side), 0.0));
+    // SAFETY: the slice ends in `take_back`.
+    let (slice, loan) = unsafe { filled(&pool, 1.0).lend() }.unwrap();
+    side.memcpy_dtod(&slice, &mut seen).unwrap();
+    drop(loan.take_back(slice).unwrap());
+    assert_all(&filled(&pool, 2.0), 2.0);
+    assert_all(&seen, 1.0);
+}

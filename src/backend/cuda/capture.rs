@@ -5,7 +5,7 @@
 //! such orders when the capture begins, and hands it back at the end.
 
 use super::{
-    driver::{call, output},
+    driver::{Context, call, output},
     event::Event,
     graph::{Executable, Launches},
     stream::Stream,
@@ -45,6 +45,16 @@ pub fn with_shadow_of<T>(stream: Stream, work: impl FnOnce(Option<Stream>) -> T)
     let running = running();
     let capture = running.iter().find(|(launches, _)| launches.queue.stream == stream);
     work(capture.map(|(_, shadow)| shadow.0))
+}
+
+/// Waits for all work in `context`, unless that could invalidate a pool's capture.
+pub fn synchronize_unless_running(context: Context) -> Result<(), BackendError> {
+    let running = running();
+    if running.iter().any(|(launches, _)| launches.queue.stream.context == context) {
+        return Err(BackendError::Capturing);
+    }
+    // SAFETY: the call takes no arguments.
+    context.run_relaxed(|| unsafe { call!(cuCtxSynchronize()) })
 }
 
 struct Shadow(Stream);

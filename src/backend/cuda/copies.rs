@@ -26,8 +26,12 @@ fn queue(
     access: Access,
     work: impl FnOnce(sys::CUdeviceptr, Stream) -> Result<(), BackendError>,
 ) -> Result<(), BackendError> {
+    let stream = Stream::of(&span.stream.owner);
+    // In another's capture the work would never run, and a buffer would pass for filled.
+    if capture::launches_of(stream).is_none() {
+        stream.refuse_capture()?;
+    }
     let mut begun = begin(span, &span.stream.owner, access)?;
-    let stream = begun.stream;
     stream.context.run(|| work(span.address as u64, stream))?;
     begun.finish()
 }
@@ -39,9 +43,9 @@ fn queue_and_wait(
     access: Access,
     work: impl FnOnce(sys::CUdeviceptr, Stream) -> Result<(), BackendError>,
 ) -> Result<(), BackendError> {
-    let stream = Stream::of(&span.stream.owner);
-    capture::launches_of(stream)
-        .map_or(stream.refuse_capture(), |_| Err(BackendError::Capturing))?;
+    if capture::launches_of(Stream::of(&span.stream.owner)).is_some() {
+        return Err(BackendError::Capturing);
+    }
     queue(span, access, |address, stream| {
         work(address, stream)?;
         stream.synchronize().or_else(|_| stream.synchronize())

@@ -4,45 +4,29 @@ use super::{
     capture::Captured,
     driver::{Context, call, output},
     fence::{End, Fence},
+    forerunners::Forerunners,
     queue::CudaQueue,
 };
-use crate::{
-    backend::{BackendError, Keeper},
-    sync::Mutex,
-};
+use crate::backend::{BackendError, Keeper};
 use cudarc::driver::sys;
-use std::sync::{
-    Arc, Weak,
-    atomic::{AtomicU64, Ordering},
-};
+use std::sync::{Arc, Weak};
 
 /// What a graph and its buffers know of each other.
 #[derive(Debug)]
 pub struct Launches {
     /// It is captured and launched on this.
     pub(super) queue: CudaQueue,
-    pub(super) graph_pool: u64,
+    graph_pool: Arc<Forerunners>,
     /// Of the last launch.
     pub(super) end: Arc<End>,
     keeper: Weak<Keeper>,
-    /// What every launch follows: its buffers' home streams, and other graphs that share them.
-    always: Mutex<Vec<Arc<End>>>,
-    /// Uses of its buffers on yet other streams, since the last launch.
-    once: Mutex<Vec<Arc<End>>>,
+    forerunners: Forerunners,
 }
 
 impl CudaQueue {
     /// The same stream, for the handle of a new graph pool.
     pub(crate) fn for_graph_pool(&self) -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self { graph_pool: Some(NEXT.fetch_add(1, Ordering::Relaxed)), ..self.clone() }
-    }
-}
-
-fn add(list: &Mutex<Vec<Arc<End>>>, end: &Arc<End>) {
-    let mut list = list.lock();
-    if !list.iter().any(|known| Arc::ptr_eq(known, end)) {
-        list.push(Arc::clone(end));
+        Self { graph_pool: Some(Arc::default()), ..self.clone() }
     }
 }
 
@@ -50,12 +34,11 @@ impl Launches {
     /// `queue` is that of a graph pool. The graph ends with `keeper`.
     pub fn new(queue: &CudaQueue, keeper: &Arc<Keeper>) -> Result<Self, BackendError> {
         Ok(Self {
-            graph_pool: queue.graph_pool.expect("the queue is a graph pool's"),
+            graph_pool: queue.graph_pool.clone().expect("the queue is a graph pool's"),
             end: Arc::new(End::own(queue.owner.context())?),
             queue: queue.clone(),
             keeper: Arc::downgrade(keeper),
-            always: Mutex::default(),
-            once: Mutex::default(),
+            forerunners: Forerunners::default(),
         })
     }
 
@@ -71,20 +54,28 @@ impl Launches {
 
     pub(super) fn follow_once(&self, end: &Arc<End>) {
         if self.keeper.strong_count() > 0 {
-            add(&self.once, end);
+            self.forerunners.add_use(end);
         }
     }
 
-    pub(super) fn follow_always(&self, end: &Arc<End>) {
-        add(&self.always, end);
+    /// Makes the launches that `later` is kept for follow these.
+    pub(super) fn precede_all(&self, later: &Forerunners) {
+        later.add_graph(&self.end, &self.keeper);
+    }
+
+    /// Orders the launches of two graphs as they come.
+    pub(super) fn alternate_with(&self, other: &Self) {
+        self.precede_all(&other.forerunners);
+        other.precede_all(&self.forerunners);
     }
 
     pub(super) fn follow_stream(&self, queue: &CudaQueue) {
-        let is_it = |end: &Arc<End>| matches!(&**end, End::Within(it) if it.stream == queue.stream);
-        let mut always = self.always.lock();
-        if queue.stream != self.queue.stream && !always.iter().any(is_it) {
-            always.push(Arc::new(End::Within(queue.clone())));
-        }
+        self.forerunners.add_stream(queue);
+    }
+
+    /// Whether a buffer with this home is of the graph's own pool.
+    pub(super) fn owns(&self, home: &CudaQueue) -> bool {
+        home.graph_pool.as_ref().is_some_and(|pool| Arc::ptr_eq(pool, &self.graph_pool))
     }
 }
 
@@ -114,11 +105,8 @@ impl Executable {
     pub unsafe fn launch(&mut self, launches: &Launches) -> Result<(), BackendError> {
         let stream = launches.queue.stream;
         stream.refuse_capture()?;
-        launches.always.lock().iter().try_for_each(|end| end.precede(stream))?;
-        let mut once = launches.once.lock();
-        once.iter().try_for_each(|end| end.precede(stream))?;
-        once.clear();
-        drop(once);
+        launches.forerunners.precede(stream)?;
+        launches.graph_pool.precede(stream)?;
 
         // SAFETY: the caller's promise.
         self.context.run(|| unsafe { call!(cuGraphLaunch(self.handle, stream.raw())) })?;

@@ -6,6 +6,7 @@ pub(crate) mod copies;
 mod driver;
 mod event;
 mod fence;
+mod forerunners;
 mod graph;
 mod open;
 mod pinned;
@@ -16,7 +17,7 @@ mod vmm;
 
 pub use builder::{CudaBuilder, Sharing};
 pub(crate) use capture::Recording;
-pub(crate) use driver::{KeepCurrent, sparing_stored_error};
+pub(crate) use driver::{KeepCurrent, failure, sparing_stored_error};
 pub(crate) use graph::{Executable, Launches};
 pub use pinned::Pinned;
 pub use queue::CudaQueue;

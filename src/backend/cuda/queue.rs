@@ -2,6 +2,7 @@
 
 use super::{
     driver::{Contained, Context},
+    forerunners::Forerunners,
     stream::Stream,
 };
 use cudarc::driver::CudaStream;
@@ -14,7 +15,7 @@ pub struct CudaQueue {
     pub(crate) owner: Arc<Contained<Arc<CudaStream>>>,
     pub(super) stream: Stream,
     /// Set in the handle of a graph pool.
-    pub(super) graph_pool: Option<u64>,
+    pub(super) graph_pool: Option<Arc<Forerunners>>,
 }
 
 impl CudaQueue {

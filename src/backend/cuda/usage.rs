@@ -5,7 +5,9 @@
 
 use super::{
     capture,
+    driver::Context,
     fence::{End, Fence},
+    forerunners::Forerunners,
     graph::Launches,
     queue::CudaQueue,
     stream::Stream,
@@ -140,13 +142,14 @@ impl Usage {
         let mut begun = Use { usage: self, stream, ending: None };
         self.check()?;
         if let Some(launches) = capture::launches_of(stream) {
-            let is_own = home.is_some_and(|home| home.graph_pool == Some(launches.graph_pool));
+            let is_own = home.is_some_and(|home| launches.owns(home));
             self.join_graph(&launches, home, access, !is_own);
         } else if home.is_none_or(|home| home.stream != stream) {
             stream.refuse_capture()?;
             home.map_or(Ok(()), |home| stream.follow(home.stream))?;
             self.follow_conflicts(stream, access)?;
-            begun.ending = Some(self.note(guard, stream, owner.context(), access));
+            let graph_pool = home.and_then(|home| home.graph_pool.as_deref());
+            begun.ending = Some(self.note(guard, stream, owner.context(), access, graph_pool));
         } else if !self.is_empty() {
             self.follow_conflicts(stream, access)?;
         }
@@ -196,8 +199,16 @@ impl Usage {
         // An earlier stream may have had this handle, and its event is about to be recorded over.
         let mut own = self.visits().filter(|visit| visit.stream == stream);
         own.try_for_each(|visit| visit.end.precede(stream))?;
-        let ending = Some(self.note(Guard::Own, stream, queue.owner.context(), Access::Write));
+        let ending =
+            Some(self.note(Guard::Own, stream, queue.owner.context(), Access::Write, None));
         Use { usage: self, stream, ending }.finish()
+    }
+
+    /// For uses in `context` whose ends may have gone unnoted: the host waits for them all.
+    pub(crate) fn outwait_lost_uses(&self, context: &CudaContext) {
+        if capture::synchronize_unless_running(Context::of(context)).is_err() {
+            self.mark_unordered();
+        }
     }
 
     fn follow_conflicts(&self, stream: Stream, access: Access) -> Result<(), BackendError> {
@@ -219,6 +230,7 @@ impl Usage {
         stream: Stream,
         context: &Arc<CudaContext>,
         access: Access,
+        graph_pool: Option<&Forerunners>,
     ) -> Ending<'_> {
         // cudarc would skip the record.
         if guard == Guard::Cudarc
@@ -232,6 +244,7 @@ impl Usage {
         for graph in self.graphs().iter().filter(|graph| graph.conflicts(stream, access)) {
             graph.launches.follow_once(&visit.end);
         }
+        graph_pool.inspect(|pool| pool.add_use(&visit.end));
         Ending::Advance(&visit.end)
     }
 
@@ -281,15 +294,17 @@ impl Usage {
         is_kept: bool,
     ) {
         let (stream, writes) = (launches.queue.stream, access == Access::Write);
-        home.inspect(|home| launches.follow_stream(home));
+        if let Some(home) = home.filter(|home| home.stream != stream) {
+            launches.follow_stream(home);
+            home.graph_pool.as_deref().inspect(|pool| launches.precede_all(pool));
+        }
         let visits = self.visits().filter(|visit| writes || visit.has_written.load(Relaxed));
         visits.for_each(|visit| launches.follow_once(&visit.end));
 
         let mut graphs = self.uses().graphs.lock();
         graphs.retain(|graph| !graph.launches.are_over());
         for other in graphs.iter().filter(|other| other.conflicts(stream, access)) {
-            launches.follow_always(&other.launches.end);
-            other.launches.follow_always(&launches.end);
+            launches.alternate_with(&other.launches);
         }
         match graphs.iter_mut().find(|graph| Arc::ptr_eq(&graph.launches, launches)) {
             Some(known) => {

@@ -3,7 +3,7 @@
 use crate::{
     Error, Pool, View,
     backend::{
-        Cuda, Keeper,
+        Cuda, Keeper, Pinned,
         cuda::{Access, Executable, Launches, Recording},
     },
 };
@@ -35,7 +35,7 @@ impl Pool<Cuda> {
     ///
     /// A capture has one stream, which is not the default one. Copies from and to slices fail in it
     /// with [`Capturing`](crate::backend::BackendError::Capturing); use pinned buffers. While it runs,
-    /// no CUDA pool returns memory to the driver.
+    /// no CUDA pool returns memory to the driver, short of being dropped.
     ///
     /// # Safety
     ///
@@ -114,6 +114,11 @@ impl Capture {
     pub fn retain<'b, T: 'b>(&self, buffer: impl Into<View<'b, T, Cuda>>) {
         let block = buffer.into().allocation;
         block.usage.join_graph(&self.launches, Some(block.stream()), Access::Write, true);
+    }
+
+    /// The same for a pinned buffer. From now on, reading or writing it waits for the launches.
+    pub fn retain_pinned<'b, T: 'b>(&self, buffer: impl Into<View<'b, T, Pinned>>) {
+        buffer.into().allocation.usage.join_graph(&self.launches, None, Access::Write, true);
     }
 }
 

@@ -4,29 +4,34 @@ use crate::{
     Buffer, Error, Pod, SharedBuffer, View, ViewMut,
     backend::{
         Cuda,
-        cuda::{Access, KeepCurrent, sparing_stored_error},
+        cuda::{Access, KeepCurrent, failure, sparing_stored_error},
     },
+    pool::Allocation,
 };
 use cudarc::driver::{CudaSlice, DevicePtr, DevicePtrMut};
 use std::{fmt, mem::ManuallyDrop, sync::Arc};
 
 /// A slice over pooled memory. Dropping a bare one would have the driver free that memory.
-struct Lent<T>(Option<CudaSlice<T>>);
+struct Lent<'a, T>(Option<CudaSlice<T>>, &'a Allocation<Cuda>);
 
-impl<T> Lent<T> {
-    fn new(view: View<'_, T, Cuda>, access: Access) -> Result<Self, Error> {
+impl<'a, T> Lent<'a, T> {
+    fn new(view: View<'a, T, Cuda>, access: Access) -> Result<Self, Error> {
         let (usage, home) = (&view.allocation.usage, view.allocation.stream());
         let (stream, _callers_context) = (&**home.owner, KeepCurrent::new());
         usage.begin(Some(home), stream, access)?.finish()?;
-        Ok(sparing_stored_error(stream.context(), || {
+        sparing_stored_error(stream.context(), || {
             let (address, len) = (view.extent.address as u64, view.extent.len);
             // SAFETY: the memory is live and initialised, and `drop` keeps the driver from freeing it.
             let slice = unsafe { home.owner.upgrade_device_ptr(address, len) };
-            let mut lent = Self(Some(slice));
+            let mut lent = Self(Some(slice), view.allocation);
             // To cudarc this is a write, so that other streams wait for the home stream's work.
             drop(lent.slice().device_ptr_mut(stream));
-            lent
-        }))
+            stream
+                .context()
+                .check_err()
+                .map_err(|error| failure("CudaSlice::device_ptr_mut", error))?;
+            Ok(lent)
+        })
     }
 
     fn slice(&mut self) -> &mut CudaSlice<T> {
@@ -34,12 +39,20 @@ impl<T> Lent<T> {
     }
 }
 
-impl<T> Drop for Lent<T> {
+impl<T> Drop for Lent<'_, T> {
     fn drop(&mut self) {
         if let Some(slice) = self.0.take() {
             let (context, _callers_context) = (Arc::clone(slice.context()), KeepCurrent::new());
+            let stored = context.check_err();
             // This also makes the home stream wait for the uses that cudarc has tracked.
-            sparing_stored_error(&context, || slice.leak());
+            slice.leak();
+            // An error may stand for a record or a wait that cudarc has skipped.
+            if context.check_err().and(stored).is_err()
+                && context.is_managing_stream_synchronization()
+            {
+                self.1.usage.outwait_lost_uses(&context);
+            }
+            context.record_err(stored);
         }
     }
 }
@@ -109,11 +122,14 @@ impl<T: Pod> Loan<T> {
     /// Ends the loan. Any slice but the one that was lent is refused, and both are handed back.
     #[allow(clippy::result_large_err)]
     pub fn take_back(self, slice: CudaSlice<T>) -> Result<Buffer<T, Cuda>, (Self, CudaSlice<T>)> {
-        let address = slice.device_ptr(slice.stream()).0;
+        let _callers_context = KeepCurrent::new();
+        let (address, guard) = slice.device_ptr(slice.stream());
+        // It would record over cudarc's one event for reads, and so hide a read on another stream.
+        std::mem::forget(guard);
         if (address, slice.len()) != (self.0.address() as u64, self.0.len()) {
             return Err((self, slice));
         }
-        drop(Lent(Some(slice)));
+        drop(Lent(Some(slice), &self.0.allocation));
         Ok(ManuallyDrop::into_inner(self.0))
     }
 }
