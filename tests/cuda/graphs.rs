@@ -392,3 +392,18 @@ fn a_pinned_buffer_can_be_declared() {
         assert_eq!(staging.stats().live_blocks, 1);
     });
 }
+
+#[test]
+fn a_capture_refuses_launches_and_the_trimming_of_other_pools() {
+    with_each_stream(|stream| {
+        let (pool, staging) = (pool_on(stream), pinned_pool());
+        let other = pool_on(&stream.context().new_stream().unwrap());
+        let (mut earlier, _zeros) = capture(&pool, |_| Ok(pool.alloc_zeroed::<f32>(LEN)?));
+        capture(&pool, |_| {
+            // SAFETY: nothing is borrowed.
+            assert_eq!(unsafe { earlier.launch() }, Err(CAPTURING));
+            assert_eq!([staging.trim(), other.trim()], [Err(CAPTURING), Err(CAPTURING)]);
+            Ok(())
+        });
+    });
+}

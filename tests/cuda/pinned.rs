@@ -102,3 +102,30 @@ fn sizes_are_not_rounded_to_powers_of_two() {
         assert!((size..size + granule).contains(&pool.stats().reserved_bytes), "{pool:?}");
     }
 }
+
+#[test]
+fn the_host_waits_for_the_copy_and_not_for_the_work_after_it() {
+    for kind in [CudaContext::default_stream, CudaContext::per_thread_stream] {
+        let Some(gpu) = Gpu::acquire_stand_in() else { return };
+        let pool = pool_on(&kind(&context()));
+        let mut host = pinned_pool().alloc_from_slice(&[1.0f32; LEN]).unwrap();
+        let ones = pool.alloc_uninit(LEN).unwrap().init_from_pinned(&host).unwrap();
+        let _later = pool.alloc_zeroed::<f32>(LEN).unwrap();
+        host.write_from(&[2.0; LEN]).unwrap();
+        assert_eq!(gpu.stand_in().unwrap().pending_work(), 1);
+        assert_all(&ones, 1.0);
+    }
+}
+
+#[test]
+fn the_host_waits_for_the_copies_of_many_threads_at_a_bounded_cost() {
+    let Some(gpu) = Gpu::acquire_stand_in() else { return };
+    let (driver, pool) = (gpu.stand_in().unwrap(), pool_on(&context().per_thread_stream()));
+    let mut host = pinned_pool().alloc_from_slice(&[1.0f32; LEN]).unwrap();
+    let upload = || pool.alloc_uninit(LEN).unwrap().init_from_pinned(&host).unwrap();
+    let copies = [(); 20].map(|()| std::thread::scope(|scope| scope.spawn(upload).join().unwrap()));
+    let waits = driver.host_waits();
+    host.write_from(&[2.0; LEN]).unwrap();
+    assert!(driver.host_waits() - waits < 10);
+    copies.iter().for_each(|copy| assert_all(copy, 1.0));
+}

@@ -36,6 +36,8 @@ pub enum Access {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Guard {
     Own,
+    /// Our own, for memory that the host will wait for, and so should wait for no later work.
+    Exact,
     Cudarc,
 }
 
@@ -127,7 +129,7 @@ impl Usage {
         owner: &CudaStream,
         access: Access,
     ) -> Result<Use<'_>, BackendError> {
-        self.begin_with(Guard::Own, home, owner, access)
+        self.begin_with(if home.is_some() { Guard::Own } else { Guard::Exact }, home, owner, access)
     }
 
     #[inline]
@@ -255,13 +257,14 @@ impl Usage {
         context: &Arc<CudaContext>,
     ) -> Result<&Visit, BackendError> {
         let mut slot = &self.uses().first;
+        let mut has_event = stream.was_created() || guard == Guard::Exact;
         for entries in 0.. {
             if entries == OWN_ENTRIES && stream.is_per_thread() {
-                stream = stream.legacy();
+                (stream, has_event) = (stream.legacy(), false);
             }
             if slot.get().is_none() {
-                let end = Arc::new(match (stream.was_created(), guard) {
-                    (true, Guard::Own) => End::own(context)?,
+                let end = Arc::new(match (has_event, guard) {
+                    (true, Guard::Own | Guard::Exact) => End::own(context)?,
                     (true, Guard::Cudarc) => End::for_cudarc(context)?,
                     // These two outlast any owner, so they need no event until somebody asks.
                     (false, _) => {
@@ -273,9 +276,9 @@ impl Usage {
             }
             let visit = slot.wait();
             let suits = match *visit.end {
-                End::Own { .. } => guard == Guard::Own,
+                End::Own { .. } => has_event && guard != Guard::Cudarc,
                 End::Cudarc(_) => guard == Guard::Cudarc,
-                End::Within(_) => true,
+                End::Within(_) => !has_event,
             };
             if suits && visit.stream == stream {
                 return Ok(visit);
