@@ -120,9 +120,10 @@ fn the_host_waits_for_the_copy_and_not_for_the_work_after_it() {
 #[test]
 fn the_host_waits_for_the_copies_of_many_threads_at_a_bounded_cost() {
     let Some(gpu) = Gpu::acquire_stand_in() else { return };
-    let (driver, pool) = (gpu.stand_in().unwrap(), pool_on(&context().per_thread_stream()));
+    let (driver, stream) = (gpu.stand_in().unwrap(), context().per_thread_stream());
     let mut host = pinned_pool().alloc_from_slice(&[1.0f32; LEN]).unwrap();
-    let upload = || pool.alloc_uninit(LEN).unwrap().init_from_pinned(&host).unwrap();
+    // A pool each, since handing blocks between threads would order their streams.
+    let upload = || pool_on(&stream).alloc_uninit(LEN).unwrap().init_from_pinned(&host).unwrap();
     let copies = [(); 20].map(|()| std::thread::scope(|scope| scope.spawn(upload).join().unwrap()));
     let waits = driver.host_waits();
     host.write_from(&[2.0; LEN]).unwrap();
