@@ -6,6 +6,7 @@ use loom::sync as chosen;
 use std::sync as chosen;
 use std::{
     marker::PhantomData,
+    ptr::NonNull,
     sync::{PoisonError, TryLockError},
 };
 
@@ -86,7 +87,7 @@ impl<T> OwnerLock<T> {
     pub fn try_lock(&self) -> Option<OwnerGuard<'_, T>> {
         let taken =
             self.is_taken.compare_exchange(false, true, Ordering::Acquire, Ordering::Relaxed);
-        taken.ok().map(|_| OwnerGuard(self, PhantomData))
+        taken.ok().map(|_| OwnerGuard(self.into(), PhantomData))
     }
 
     #[inline(always)]
@@ -123,21 +124,23 @@ impl<T> OwnerLock<T> {
     }
 }
 
-/// It is `Sync` only if `T` is.
-pub(crate) struct OwnerGuard<'a, T>(&'a OwnerLock<T>, PhantomData<&'a mut T>);
+/// Not a reference: the lock may be freed as soon as it is open, while a function that was given the
+/// guard still runs, and a reference would claim its padding until that returns.
+pub(crate) struct OwnerGuard<'a, T>(NonNull<OwnerLock<T>>, PhantomData<&'a mut T>);
 
 impl<T> OwnerGuard<'_, T> {
     #[inline(always)]
     pub fn with<R>(&mut self, work: impl FnOnce(&mut T) -> R) -> R {
         // SAFETY: this guard has the flag.
-        unsafe { self.0.with_unlocked(work) }
+        unsafe { self.0.as_ref().with_unlocked(work) }
     }
 }
 
 impl<T> Drop for OwnerGuard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.is_taken.store(false, Ordering::Release);
+        // SAFETY: the lock lasts at least until it is open, and this borrows only its flag.
+        unsafe { &(*self.0.as_ptr()).is_taken }.store(false, Ordering::Release);
     }
 }
 
@@ -155,7 +158,7 @@ impl<T> std::ops::Deref for OwnerGuard<'_, T> {
     #[inline(always)]
     fn deref(&self) -> &T {
         // SAFETY: this guard has the flag.
-        unsafe { &*self.0.value.get() }
+        unsafe { &*self.0.as_ref().value.get() }
     }
 }
 
@@ -164,6 +167,6 @@ impl<T> std::ops::DerefMut for OwnerGuard<'_, T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: this guard has the flag.
-        unsafe { &mut *self.0.value.get() }
+        unsafe { &mut *self.0.as_ref().value.get() }
     }
 }
