@@ -145,7 +145,9 @@ impl<B: Backend> PoolBuilder<B> {
 
     /// Builds the pool. It takes no memory until the first request, or [`Pool::reserve`].
     pub fn build(self) -> Result<Pool<B>, Error> {
-        let backend = self.backend.properties();
+        let mut backend = self.backend.properties();
+        // Counts and bins are signed, and a simulated device can have any size.
+        backend.capacity = backend.capacity.min(isize::MAX as usize);
         check_properties(&backend, <B::Memory as StoreChoice>::Store::HEADER)?;
         let ranges = match self.growth {
             Some(Growth::Chunks) => None,

@@ -2,7 +2,7 @@
 
 use crate::rig::*;
 use device_buddy::{
-    Pool, Shortage,
+    Growth, Pool, Shortage,
     backend::{Backend, Sim},
 };
 
@@ -166,4 +166,14 @@ fn a_full_device_is_retried(rig: &Rig<Sim>) {
     drop(pool.alloc_bytes(64 * MIB).unwrap());
     let _all = pool.alloc_bytes(100 * MIB).unwrap();
     assert_eq!(sim.stats().reserved_bytes, 100 * MIB);
+}
+
+#[test]
+fn a_device_with_no_bound_does_not_overflow_the_counts() {
+    const QUARTER: usize = 1 << (usize::BITS - 2);
+    let builder = Pool::builder(Sim::new().with_capacity(usize::MAX));
+    let pool = builder.growth(Growth::Chunks).build().unwrap();
+    let _live = pool.alloc_bytes(QUARTER).unwrap();
+    assert_eq!(refusal(pool.alloc_bytes(QUARTER)).cause, Shortage::Backend);
+    assert_eq!(pool.stats().reserved_bytes, QUARTER);
 }
