@@ -75,6 +75,8 @@ pub(super) struct State<B: Backend> {
     pub lanes: Vec<Option<LaneEntry<B>>>,
     /// An index in `lanes` that stays empty; see `transit_lane`.
     pub transit: Option<usize>,
+    /// The id of the stream that is another queue on each thread, once there has been one.
+    pub per_thread_id: Option<u64>,
     pub threads: Vec<Arc<ThreadRecord<B>>>,
     /// No `Pool` value is left.
     pub is_closed: bool,
@@ -103,6 +105,7 @@ impl<B: Backend> State<B> {
             small_side,
             lanes: Vec::new(),
             transit: None,
+            per_thread_id: None,
             threads: Vec::new(),
             is_closed: false,
             fenced: VecDeque::new(),

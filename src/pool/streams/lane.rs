@@ -1,7 +1,7 @@
 //! A stream as the pool knows it, and the life of that record.
 
 use crate::{
-    backend::Backend,
+    backend::{Backend, BackendError},
     pool::{
         Error,
         core::{Core, OwnLines},
@@ -58,8 +58,8 @@ pub(in crate::pool) struct Lane<B: Backend> {
 
 pub(in crate::pool) struct LaneEntry<B: Backend> {
     pub lane: Arc<Lane<B>>,
-    /// It is the own stream of a thread that still runs.
-    pub has_thread: bool,
+    /// The running threads whose own stream it is.
+    pub threads: usize,
 }
 
 impl<B: Backend> Lane<B> {
@@ -85,7 +85,7 @@ impl<B: Backend> LaneEntry<B> {
         let has_handle = Arc::strong_count(&self.lane) > 1;
         // What the last handle's owner queued comes before any fence that this leads to.
         atomic::fence(Ordering::Acquire);
-        !has_handle && !self.has_thread
+        !has_handle && self.threads == 0
     }
 
     pub fn is_held_by_graphs(&self) -> bool {
@@ -132,7 +132,7 @@ impl<B: Backend> State<B> {
         let pool = unsafe { pool.another() };
         let lane =
             Arc::new(Lane { pool, index, role, stream, stream_id, holders: OwnLines::default() });
-        self.lanes[index] = Some(LaneEntry { lane: Arc::clone(&lane), has_thread: false });
+        self.lanes[index] = Some(LaneEntry { lane: Arc::clone(&lane), threads: 0 });
         lane
     }
 }
@@ -151,6 +151,10 @@ impl<B: Backend> Holder<B> {
         let mut lanes = state.lanes.iter().flatten().map(|entry| &entry.lane);
         if let Some(known) = lanes.find(|lane| lane.stream_id == id && !lane.is_private()) {
             return Ok(Arc::clone(known));
+        }
+        // A thread's record has room for one stream of its own.
+        if matches!(role, Role::PerThread) && *state.per_thread_id.get_or_insert(id) != id {
+            return Err(BackendError::Unsupported("a second per-thread stream").into());
         }
         let lane = state.add_lane(self, stream, id, role);
         drop(state);

@@ -88,9 +88,9 @@ impl<B: Backend> AnyRecord for ThreadRecord<B> {
         self.retire(&mut state);
         state.threads.retain(|record| !ptr::eq(&**record, self));
         if let Some(lane) = self.own_lane.take() {
-            // SAFETY: `has_thread` has kept the lane.
+            // SAFETY: `LaneEntry::threads` has kept the lane.
             let index = unsafe { lane.as_ref() }.index;
-            state.lanes[index].iter_mut().for_each(|entry| entry.has_thread = false);
+            state.lanes[index].iter_mut().for_each(|entry| entry.threads -= 1);
         }
     }
 }
@@ -174,7 +174,7 @@ impl<'a, B: Backend> Local<'a, B> {
     #[inline]
     pub fn own_lane(&self, per_thread: &'a Lane<B>) -> Result<&'a Lane<B>, Error> {
         let lane = self.0.own_lane.get().map_or_else(|| self.claim_lane(per_thread), Ok)?;
-        // SAFETY: `has_thread` keeps the lane for as long as this thread has its record.
+        // SAFETY: `LaneEntry::threads` keeps the lane for as long as this thread has its record.
         Ok(unsafe { lane.as_ref() })
     }
 
@@ -184,7 +184,7 @@ impl<'a, B: Backend> Local<'a, B> {
         let Some(lane) = per_thread.on_this_thread()? else {
             return Err(Error::Config("the backend's stream is no longer one for each thread"));
         };
-        core.state.lock().lanes[lane.index].iter_mut().for_each(|entry| entry.has_thread = true);
+        core.state.lock().lanes[lane.index].iter_mut().for_each(|entry| entry.threads += 1);
         self.0.own_lane.set(Some(NonNull::from(&*lane)));
         Ok(NonNull::from(&*lane))
     }
