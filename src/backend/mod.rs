@@ -39,7 +39,7 @@ pub use span::{Region, Span};
 ///
 /// # Safety
 ///
-/// - A region from [`allocate`](Self::allocate) has at least the size asked for, and its address is
+/// - A region from [`allocate`](Self::allocate) states and has the size asked for, and its address is
 ///   a multiple of [`Properties::alignment`]; one from [`reserve_range`](Self::reserve_range)
 ///   likewise. It overlaps no other memory until it is released.
 /// - With [`CpuMemory`], allocated and mapped bytes can be read and written through their
@@ -49,6 +49,8 @@ pub use span::{Region, Span};
 /// - `zero`, `write` and `copy` set every byte of their target when they succeed.
 /// - A fence passes only after the work before it, and [`follow`](Self::follow) orders as it says.
 /// - A method that fails leaves all regions as they were.
+/// - No method unwinds while a pool calls it, as with [`GlobalAlloc`](std::alloc::GlobalAlloc). The
+///   pool could lose track of what is mapped, and of which work it has to wait for.
 pub unsafe trait Backend: Send + Sync + Sized + 'static {
     /// Whether the host can touch this memory, and whether it has addresses.
     type Memory: Memory;
@@ -187,6 +189,7 @@ pub unsafe trait Backend: Send + Sync + Sized + 'static {
     }
 
     /// If `stream` means another queue on each thread: the calling thread's, with an id of its own.
+    /// A pool takes one such stream, and refuses a second.
     fn stream_of_this_thread(&self, stream: &Self::Stream) -> Option<Self::Stream> {
         let _ = stream;
         None
