@@ -6,7 +6,11 @@ use device_buddy::{
     Error, Growth, Pool,
     backend::{BackendError, Cuda},
 };
-use std::{ptr, thread};
+use std::{
+    ptr,
+    sync::{Arc, Mutex, Weak},
+    thread,
+};
 
 #[test]
 fn an_ordinal_past_the_last_device_is_a_typed_error() {
@@ -57,6 +61,9 @@ fn a_pool_allocates_for_no_stream_of_another_device() {
 
 #[test]
 fn raw_handles_stay_their_owners() {
+    /// A wrapper that outlives its pool is never dropped, by design. This tells a leak checker so.
+    static UNDROPPED: Mutex<Vec<Weak<CudaContext>>> = Mutex::new(Vec::new());
+
     let Some(_gpu) = Gpu::acquire() else { return };
     let context = context();
     for stream in [context.default_stream(), context.new_stream().unwrap()] {
@@ -65,6 +72,7 @@ fn raw_handles_stay_their_owners() {
             let backend = unsafe { Cuda::from_raw(0, context.cu_ctx(), stream.cu_stream()) };
             let pool = Pool::builder(backend.unwrap()).build().unwrap();
             let wrapper = keeps_wrapper.then(|| pool.backend().stream().clone());
+            UNDROPPED.lock().unwrap().extend(wrapper.iter().map(|it| Arc::downgrade(it.context())));
             let mut buffer = pool.alloc_zeroed::<u8>(2).unwrap();
             stream.memcpy_htod(&[1, 2], &mut buffer).unwrap();
             assert_eq!(buffer.read_to_vec().unwrap(), [1, 2]);
