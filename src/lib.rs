@@ -35,8 +35,9 @@ pub use arena::{Arena, ArenaError, Block};
 pub use block::{BlockKind, BlockState, Corruption, Descriptor, Fault};
 pub use bytemuck::Pod;
 pub use pool::{
-    BadFree, Buffer, CastError, Error, Growth, OutOfMemory, Pool, PoolBuilder, SharedBuffer,
-    Shortage, Stats, Uninit, View, ViewMut,
+    BadFree, Budget, BudgetUsage, Buffer, CastError, Error, Growable, Growth, Holding, LeakReport,
+    Limit, Misuse, MisuseKind, OutOfMemory, Pool, PoolBuilder, Reason, SharedBuffer, Shortage,
+    Stats, Uninit, View, ViewMut,
 };
 
 #[cfg(all(doctest, feature = "cuda"))]

@@ -169,6 +169,36 @@ fn a_limit_is_bytes_or_has_a_unit() {
 }
 
 #[test]
+fn a_run_that_does_not_fit_says_where_and_why() {
+    let folder = Folder::new("why");
+    for backend in ["sim", "host"] {
+        let run = |limit| folder.replay(&format!("small.csv --backend {backend} --limit {limit}"));
+        run("2MiB").assert_fails(1, "line 2: out of memory: 3.00 MiB would pass the limit of 2.00");
+        run("2MiB").assert_fails(1, "\n  it can never fit");
+        run("3.5MiB").assert_fails(1, "line 3: out of memory: 1.00 MiB would pass the limit");
+        run("3.5MiB").assert_fails(1, "\n  live buffers leave too little");
+    }
+}
+
+#[test]
+fn the_least_limit_is_enough_and_a_little_less_is_not() {
+    let folder = Folder::new("least");
+    for options in ["", "--growth chunks", "--backend host"] {
+        let object = folder.replay(&format!("small.csv --json --min-limit {options}")).object();
+        let least = object["min_limit_bytes"].as_u64().unwrap() as usize;
+        assert!((4 * MIB..5 * MIB).contains(&least), "{object}");
+        folder.replay(&format!("small.csv --json {options} --limit {least}")).object();
+        let less = folder.replay(&format!("small.csv {options} --limit {}", least - 1024));
+        less.assert_fails(1, "out of memory");
+    }
+    let table = folder.replay("small.csv --min-limit").stdout;
+    assert!(table.contains("least limit\n") && table.ends_with(" 4.00 MiB\n"), "{table}");
+    folder.write("none.csv", log_of(&[]));
+    assert_eq!(folder.replay("none.csv --json --min-limit").object()["min_limit_bytes"], 0);
+    folder.replay("small.csv --min-limit --limit 1").assert_fails(2, "--limit");
+}
+
+#[test]
 fn the_log_of_a_run_replays_to_the_same_figures() {
     let folder = Folder::new("log");
     let first = folder.replay("small.csv --json --log out.csv").object();
@@ -224,7 +254,8 @@ fn a_failing_trace_does_not_stop_the_rest_and_the_worst_status_wins() {
     folder.write("large.csv", log_of(&["allocate,1,9000000"]));
     for (traces, code) in [("large.csv small.csv", 1), ("absent.csv large.csv small.csv", 2)] {
         let run = folder.replay(&format!("{traces} --json --limit 4MiB"));
-        assert_eq!((run.code, run.stderr.lines().count()), (Some(code), code as usize), "{run:?}");
+        let errors = run.stderr.lines().filter(|line| line.starts_with("error: ")).count();
+        assert_eq!((run.code, errors), (Some(code), code as usize), "{run:?}");
         assert_eq!(run.objects().pop().unwrap()["trace"], "small.csv");
     }
 }

@@ -55,20 +55,25 @@ impl<S: Store, T> Heap<S, T> {
         let chunk = self.chunk(index);
         let (mut left, mut left_lane) = (S::Id::NONE, None);
         let (mut id, mut start) = (chunk.first, chunk.start);
+        let (mut holes, mut unmapped) = (0, 0);
 
         while id != S::Id::NONE {
             let (links, body) = self.cache.load(id).map_err(|fault| self.corruption(id, fault))?;
             let ensure = |holds: bool, what| {
                 holds.then_some(()).ok_or_else(|| self.corruption(id, Fault::Invariant(what)))
             };
-            let (is_free, is_last) = (body.tag.is(BlockKind::Free), links.right == S::Id::NONE);
+            let (state, is_last) = (body.tag.state(), links.right == S::Id::NONE);
+            let is_hole = state == BlockState::Unmapped;
+            let is_free = body.tag.is(BlockKind::Free) && !is_hole;
 
             ensure(links.left == left, "it does not point back at its left buddy")?;
             ensure(body.start == start, "it does not start where its left buddy ends")?;
             ensure(body.start % self.granule == 0, "it is misaligned")?;
             ensure(body.tag.chunk() == index, "it names another chunk")?;
             let payload = if is_free { 0 } else { body.requested };
-            ensure(body.size >= (payload + S::HEADER).max(1), "it is too small")?;
+            // A growable buffer may be empty.
+            let least = (payload + S::HEADER).max(usize::from(!body.tag.is(BlockKind::Huge)));
+            ensure(body.size >= least, "it is too small")?;
             ensure(is_free == (links.node != NOT_FREE), "its kind and its links disagree")?;
             ensure(
                 is_free == (body.tag.state() == BlockState::Idle),
@@ -83,6 +88,12 @@ impl<S: Store, T> Heap<S, T> {
                     self.bins_of(lane).lists(links.node, id, body.size),
                     "its bin has it wrong",
                 )?;
+            } else if is_hole {
+                ensure(
+                    chunk.holes.get(&start) == Some(&id),
+                    "its chunk does not list it as a hole",
+                )?;
+                (holes, unmapped) = (holes + 1, unmapped + body.size);
             } else if body.tag.is(BlockKind::Huge) {
                 ensure(body.size == chunk.len, "it is huge but shares its chunk")?;
             } else {
@@ -90,7 +101,10 @@ impl<S: Store, T> Heap<S, T> {
             }
             if body.tag.state() == BlockState::Cached {
                 tally.cached_bytes += body.size;
-            } else if !is_free && body.tag.state() != BlockState::Fenced {
+            } else if !is_free
+                && !is_hole
+                && !matches!(state, BlockState::Fenced | BlockState::Poisoned)
+            {
                 tally.live_blocks += 1;
                 tally.live_bytes += body.size;
                 tally.requested_bytes += body.requested;
@@ -100,6 +114,9 @@ impl<S: Store, T> Heap<S, T> {
 
         if left != chunk.last || start != chunk.start + chunk.len {
             return Err(broken("a chunk's blocks do not reach its end"));
+        }
+        if (holes, unmapped) != (chunk.holes.len(), chunk.unmapped) {
+            return Err(broken("a chunk's holes are miscounted"));
         }
         Ok(())
     }

@@ -4,7 +4,8 @@ use super::{
     heap::{Heap, Placed},
     search::padding,
 };
-use crate::block::{BlockId, BlockKind, Body, Links, NOT_FREE, Store, Tag};
+use crate::block::{BlockId, BlockKind, Body, Corruption, Links, NOT_FREE, Store, Tag};
+use std::collections::BTreeMap;
 
 /// One region of memory. Blocks tile `start..start + len` with no gaps.
 pub struct Chunk<I, T> {
@@ -15,6 +16,10 @@ pub struct Chunk<I, T> {
     pub data: T,
     pub(super) first: I,
     pub(super) last: I,
+    /// By their starts.
+    pub(super) holes: BTreeMap<usize, I>,
+    /// The bytes of its holes.
+    pub unmapped: usize,
 }
 
 impl<S: Store, T> Heap<S, T> {
@@ -48,8 +53,22 @@ impl<S: Store, T> Heap<S, T> {
             self.chunks.len() - 1
         });
         let none = S::Id::NONE;
-        self.chunks[index] = Some(Chunk { start, len: 0, grows, data, first: none, last: none });
+        self.chunks[index] = Some(Chunk {
+            start,
+            len: 0,
+            grows,
+            data,
+            first: none,
+            last: none,
+            holes: BTreeMap::new(),
+            unmapped: 0,
+        });
         index
+    }
+
+    /// For a chunk that has no bytes, or grows already.
+    pub fn let_grow(&mut self, index: usize) {
+        self.chunk_mut(index).grows = true;
     }
 
     /// Removes a chunk that has no bytes.
@@ -73,7 +92,7 @@ impl<S: Store, T> Heap<S, T> {
         if left == S::Id::NONE {
             chunk.first = id;
         }
-        self.rebin_if_foreign(left);
+        self.rebin(left);
         self.merge_and_bin(id, links, body);
     }
 
@@ -84,14 +103,6 @@ impl<S: Store, T> Heap<S, T> {
 
     fn load_tail(&mut self, index: usize) -> Option<(Links<S::Id>, Body)> {
         self.free_buddy(self.chunk(index).last, |links| links.right == S::Id::NONE)
-    }
-
-    /// The bytes that a chunk must grow by to hold a request at its end.
-    pub fn shortfall(&mut self, index: usize, requested: usize, align: usize) -> usize {
-        let tail = self.free_tail(index);
-        let chunk = self.chunk(index);
-        let pad = padding::<S>(chunk.start + chunk.len - tail, align);
-        (pad + self.block_size(requested)).saturating_sub(tail)
     }
 
     /// Cuts `bytes` off the end of a chunk, if they are all free.
@@ -113,15 +124,19 @@ impl<S: Store, T> Heap<S, T> {
     }
 
     fn drop_last(&mut self, index: usize, left: S::Id, bytes: usize) {
+        self.cache.invalidate(self.chunk(index).last);
+        self.end_before(index, left, bytes);
+    }
+
+    /// Forgets a chunk's last block, of `bytes`, whose left buddy is `left`.
+    pub(super) fn end_before(&mut self, index: usize, left: S::Id, bytes: usize) {
         let chunk = self.chunk_mut(index);
-        let last = std::mem::replace(&mut chunk.last, left);
-        chunk.len -= bytes;
+        (chunk.last, chunk.len) = (left, chunk.len - bytes);
         if left == S::Id::NONE {
             chunk.first = left;
         }
-        self.cache.invalidate(last);
         self.relink(left, |links| links.right = S::Id::NONE);
-        self.rebin_if_foreign(left);
+        self.rebin(left);
     }
 
     /// Fills a chunk that has no bytes yet with one huge block. `len` bytes are there, enough for
@@ -143,6 +158,22 @@ impl<S: Store, T> Heap<S, T> {
         let chunk = self.chunk_mut(index);
         (chunk.start, chunk.len, chunk.first, chunk.last) = (start, size, id, id);
         Placed { id, record, tag, address: start + S::HEADER, size }
+    }
+
+    /// Makes a huge block, and with it its chunk, reach to `end`. Returns what it was and what it is.
+    pub fn resize_huge(
+        &mut self,
+        id: S::Id,
+        tag: Tag,
+        end: usize,
+        requested: Option<usize>,
+    ) -> Result<(Body, Body), Corruption> {
+        let (links, old) = self.load_held(id, tag)?;
+        let new =
+            Body { size: end - old.start, requested: requested.unwrap_or(old.requested), ..old };
+        self.cache.save(id, links, new);
+        self.chunk_mut(tag.chunk()).len = new.size;
+        Ok((old, new))
     }
 
     /// Undoes `place_huge`: the chunk has no bytes again, and starts at `start`. Refused if the

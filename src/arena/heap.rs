@@ -300,10 +300,14 @@ impl<S: Store, T> Heap<S, T> {
         tag: Tag,
         state: BlockState,
     ) -> Result<Body, Corruption> {
-        let (links, mut body) = self.load_held(id, tag)?;
-        body.tag = tag.with_state(state);
-        self.cache.save(id, links, body);
-        Ok(body)
+        self.retag(id, tag, tag.with_state(state))
+    }
+
+    #[inline]
+    pub fn retag(&mut self, id: S::Id, old: Tag, tag: Tag) -> Result<Body, Corruption> {
+        let (_, body) = self.load_held(id, old)?;
+        self.cache.save_body(id, Body { tag, ..body });
+        Ok(Body { tag, ..body })
     }
 
     /// Makes a held block findable by its payload address.
@@ -316,7 +320,7 @@ impl<S: Store, T> Heap<S, T> {
         let (id, note) = self.cache.unindex(address)?;
         let left_its_buffer = |body: &Body| {
             matches!(body.tag.state(), BlockState::Raw | BlockState::Quarantined)
-                && body.start + S::HEADER == address
+                && (body.start + S::HEADER..body.end()).contains(&address)
         };
         Some((
             note,
@@ -341,6 +345,7 @@ impl<S: Store, T> Heap<S, T> {
     pub fn metadata_bytes(&self) -> usize {
         self.cache.heap_bytes()
             + self.lanes().map(|(_, bins)| bins.heap_bytes()).sum::<usize>()
+            + self.holes() * 2 * size_of::<(usize, S::Id)>()
             + self.chunks.capacity() * size_of::<Option<Chunk<S::Id, T>>>()
     }
 }

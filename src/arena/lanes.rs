@@ -29,6 +29,16 @@ impl<S: Store, T> Heap<S, T> {
         self.lane = lane;
     }
 
+    /// Frees the bins of a lane that has no blocks.
+    pub fn forget_lane(&mut self, lane: usize) {
+        if lane != self.lane
+            && !self.has_free_blocks(lane)
+            && let Some(bins) = self.parked.get_mut(lane)
+        {
+            *bins = Bins::placeholder();
+        }
+    }
+
     /// The lanes that have been entered.
     pub(super) fn lanes(&self) -> impl Iterator<Item = (usize, &Bins<S::Id>)> {
         let all = (0..self.parked.len()).map(|lane| (lane, self.bins_of(lane)));
@@ -85,14 +95,13 @@ impl<S: Store, T> Heap<S, T> {
         }
     }
 
-    /// For a block that has become its chunk's last, or ceased to be: if it is free in another lane,
-    /// it belongs in another bin there.
-    pub(super) fn rebin_if_foreign(&mut self, id: S::Id) {
+    /// For a block that has become its chunk's last, or ceased to be: if it is free, in any lane,
+    /// it belongs in another bin.
+    pub(super) fn rebin(&mut self, id: S::Id) {
         let current = self.lane;
         if id != S::Id::NONE
             && self.cache.seems_free(id)
             && let Ok((_, body)) = self.load_if(id, |_, _, _| true)
-            && body.tag.lane() != current
         {
             self.enter(body.tag.lane());
             if let Some((links, body)) = self.free_buddy(id, |_| true) {

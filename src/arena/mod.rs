@@ -10,6 +10,7 @@ mod check;
 mod chunks;
 mod damage;
 mod heap;
+mod holes;
 mod lanes;
 mod offsets;
 #[cfg(feature = "allocator-api2")]
@@ -23,4 +24,6 @@ mod walk;
 pub(crate) use bins::bin_of;
 pub(crate) use check::broken;
 pub(crate) use heap::{Heap, MAX_BLOCKS, MAX_REQUEST, Miss, Placed, block_size};
+pub(crate) use holes::{FreeSpan, Tile};
 pub use offsets::{Arena, ArenaError, Block};
+pub(crate) use search::padding;

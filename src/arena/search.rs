@@ -10,7 +10,7 @@ use crate::block::{Body, Links, Store};
 const NEARBY: usize = 64;
 
 /// The bytes to skip at `start`, so that the payload of a block there is aligned.
-pub(super) fn padding<S: Store>(start: usize, align: usize) -> usize {
+pub fn padding<S: Store>(start: usize, align: usize) -> usize {
     start.wrapping_add(S::HEADER).wrapping_neg() & (align - 1)
 }
 

@@ -1,7 +1,7 @@
 //! Looking for damage that no operation has met yet, and condemning it.
 
 use super::heap::Heap;
-use crate::block::{BlockId, BlockKind, Fault, Links, Store};
+use crate::block::{BlockId, BlockState, Fault, Links, Store};
 
 /// Where a walk along a chunk could not go on.
 enum Stop<I> {
@@ -58,7 +58,7 @@ impl<S: Store, T> Heap<S, T> {
                 Err(fault) => return Some(Stop::Unreadable { id, fault, named_by: previous }),
             };
             let (back, onward) = direction(&links);
-            let is_unlisted = body.tag.is(BlockKind::Free)
+            let is_unlisted = body.tag.state() == BlockState::Idle
                 && !self.bins_of(body.tag.lane()).lists(links.node, id, body.size);
             if back != previous || is_unlisted {
                 return Some(Stop::Outdated(id));

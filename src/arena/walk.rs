@@ -9,6 +9,21 @@ impl<S: Store, T> Heap<S, T> {
         self.chunks().flat_map(|(index, _)| self.descriptors_of(index)).collect()
     }
 
+    /// Every block that is not free, apart from those behind a damaged one in its chunk.
+    pub fn held_blocks(&self) -> impl Iterator<Item = (S::Id, Body)> {
+        let load = |id| self.intact(id).map(|(links, body)| (id, links, body));
+        let walks = self.chunks().map(move |(_, chunk)| {
+            // An outdated link must not lead round in a circle.
+            std::iter::successors(load(chunk.first), move |(_, links, body)| {
+                load(links.right).filter(|(_, _, next)| next.start == body.end())
+            })
+        });
+        walks
+            .flatten()
+            .map(|(id, _, body)| (id, body))
+            .filter(|(_, it)| !it.tag.is(BlockKind::Free))
+    }
+
     /// The block that spans `address`, in a heap whose chunks do not overlap.
     pub fn descriptor_at(&self, address: usize) -> Option<Descriptor> {
         let spans = |start: usize, len: usize| address.wrapping_sub(start) < len;
@@ -47,7 +62,9 @@ impl<S: Store, T> Heap<S, T> {
             (id, low) = (links.right, body.end());
         }
         id = chunk.last;
-        while let Some((links, body)) = self.intact(id)
+        // Without the first test, a block of no bytes would be met from both ends.
+        while low < high
+            && let Some((links, body)) = self.intact(id)
             && body.end() == high
             && body.start >= low
         {

@@ -29,6 +29,14 @@ pub enum BackendError {
         /// What it returned, such as a `CUresult` or an `errno`.
         code: i32,
     },
+    /// The device's context is lost for good, as after a kernel's illegal access. This poisons the pool.
+    #[error("{call} failed with code {code}, and the device is lost")]
+    Lost {
+        /// The call that met the failure, which earlier work may have caused.
+        call: &'static str,
+        /// What it returned.
+        code: i32,
+    },
     /// Any other failure, in a backend's own words.
     #[error("{0}")]
     Other(Box<str>),

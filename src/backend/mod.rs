@@ -46,7 +46,7 @@ pub use span::{Region, Span};
 ///   addresses, from any thread, and their provenance is exposed. Every operation on them has
 ///   ended when its method returns. The same holds with [`PinnedMemory`], for which `follow` makes
 ///   the host wait, except that uses noted in `Usage` may go on.
-/// - `zero`, `write` and `copy` set every byte of their target when they succeed.
+/// - `zero`, `fill`, `write` and `copy` set every byte of their target when they succeed.
 /// - A fence passes only after the work before it, and [`follow`](Self::follow) orders as it says.
 /// - A method that fails leaves all regions as they were.
 /// - No method unwinds while a pool calls it, as with [`GlobalAlloc`](std::alloc::GlobalAlloc). The
@@ -80,6 +80,27 @@ pub unsafe trait Backend: Send + Sync + Sized + 'static {
     /// The region came from this backend and no work on it is pending. It is not used again, unless
     /// this call fails.
     unsafe fn release(&self, region: &Region<Self::Handle>) -> Result<(), BackendError>;
+
+    /// Allocates any number of bytes, in a way that memory checkers see the bounds of. Called only if
+    /// [`Properties::has_exact_sizes`] is set.
+    fn allocate_exact(&self, size: usize) -> Result<Region<Self::Handle>, BackendError> {
+        self.allocate(size)
+    }
+
+    /// Takes back a region from [`allocate_exact`](Self::allocate_exact).
+    ///
+    /// # Safety
+    ///
+    /// As for [`release`](Self::release).
+    unsafe fn release_exact(&self, region: &Region<Self::Handle>) -> Result<(), BackendError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.release(region) }
+    }
+
+    /// The free and the total bytes of the whole device, if they are known.
+    fn free_and_total(&self) -> Option<(usize, usize)> {
+        None
+    }
 
     /// Reserves `size` bytes of addresses, a multiple of [`Ranges::page`], with no memory behind
     /// them. This and the next three methods are called only if [`Properties::ranges`] is set.
@@ -137,6 +158,25 @@ pub unsafe trait Backend: Send + Sync + Sized + 'static {
     /// `target` is this backend's, and the caller has it exclusively.
     unsafe fn zero(&self, target: Span<'_, Self>) -> Result<(), BackendError>;
 
+    /// Like [`zero`](Self::zero), with any value. By default it is a series of writes.
+    ///
+    /// # Safety
+    ///
+    /// As for [`zero`](Self::zero).
+    unsafe fn fill(&self, target: Span<'_, Self>, value: u8) -> Result<(), BackendError> {
+        let values = vec![value; target.size.min(1 << 20)];
+        (0..target.size).step_by(values.len()).try_for_each(|offset| {
+            let size = values.len().min(target.size - offset);
+            // SAFETY: this is part of the caller's span.
+            unsafe {
+                self.write(
+                    Span { address: target.address + offset, size, ..target },
+                    &values[..size],
+                )
+            }
+        })
+    }
+
     /// Copies `source` to `target`. `source` is no longer needed once this returns.
     ///
     /// # Safety
@@ -175,6 +215,12 @@ pub unsafe trait Backend: Send + Sync + Sized + 'static {
     /// Blocks until the work before `fence` has ended.
     fn wait(&self, fence: &Self::Fence) -> Result<(), BackendError>;
 
+    /// Blocks until the work on all of the device's streams has ended, the pool's or not. Only checked
+    /// mode calls it. By default it waits for the home stream.
+    fn synchronize(&self) -> Result<(), BackendError> {
+        self.fence(&self.home_stream())?.map_or(Ok(()), |fence| self.wait(&fence))
+    }
+
     /// Makes later work on `stream` follow `fence`. By default the host waits.
     fn follow(&self, stream: &Self::Stream, fence: &Self::Fence) -> Result<(), BackendError> {
         let _ = stream;
@@ -209,9 +255,14 @@ pub unsafe trait Backend: Send + Sync + Sized + 'static {
         true
     }
 
-    /// Notes that the work queued on `stream` so far uses a buffer whose home is another stream.
-    fn note_use(&self, usage: &Self::Usage, stream: &Self::Stream) -> Result<(), BackendError> {
-        let _ = (usage, stream);
+    /// Notes that the work queued on `stream` so far uses a buffer whose home is `home`.
+    fn note_use(
+        &self,
+        usage: &Self::Usage,
+        home: &Self::Stream,
+        stream: &Self::Stream,
+    ) -> Result<(), BackendError> {
+        let _ = (usage, home, stream);
         Err(BackendError::Unsupported("several streams"))
     }
 

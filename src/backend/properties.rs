@@ -15,13 +15,25 @@ pub struct Properties {
     pub capacity: usize,
     /// Set if the backend can back a range of addresses page by page.
     pub ranges: Option<Ranges>,
+    /// Whether [`allocate_exact`](super::Backend::allocate_exact) may be called.
+    pub has_exact_sizes: bool,
+    /// Whether what is written can be read back. If not, checked mode has nothing to check.
+    pub has_contents: bool,
 }
 
 impl Properties {
     /// Chunks of any multiple of `alignment`, with no known limit and no ranges.
     pub fn new(alignment: usize) -> Self {
         let (max_chunk, capacity) = (usize::MAX, usize::MAX);
-        Self { alignment, granularity: alignment, max_chunk, capacity, ranges: None }
+        Self {
+            alignment,
+            granularity: alignment,
+            max_chunk,
+            capacity,
+            ranges: None,
+            has_exact_sizes: false,
+            has_contents: true,
+        }
     }
 }
 
@@ -44,5 +56,5 @@ impl Ranges {
     }
 }
 
-/// The piece for devices. Mapping costs time per piece, but one live byte keeps a whole piece.
+/// The largest piece on devices.
 pub(super) const DEVICE_PIECE: usize = 64 << 20;

@@ -15,6 +15,11 @@ pub trait Store: Send + 'static {
 
     fn destroy(&mut self, id: Self::Id);
 
+    /// Makes room for the descriptor of a span that has no memory.
+    fn create_apart(&mut self) -> Self::Id;
+
+    fn destroy_apart(&mut self, id: Self::Id);
+
     /// The record stays where it is for as long as the id is in use.
     fn get(&self, id: Self::Id) -> &Record<Self::Id>;
 
@@ -71,6 +76,11 @@ impl<S: Store> MetadataCache<S> {
         record
     }
 
+    #[inline(always)]
+    pub fn save_body(&self, id: S::Id, body: Body) {
+        self.store.get(id).set_body(&self.key, id, body);
+    }
+
     /// Changes the links alone, if their guard holds. Damage is thus never signed over.
     #[inline(always)]
     pub fn relink(&self, id: S::Id, change: impl FnOnce(&mut Links<S::Id>)) -> Result<(), Fault> {
@@ -84,10 +94,25 @@ impl<S: Store> MetadataCache<S> {
     /// Ends a descriptor's life. What is left of it fails both guards.
     #[inline(always)]
     pub fn invalidate(&mut self, id: S::Id) {
+        self.spoil(id);
+        self.store.destroy(id);
+    }
+
+    /// Like `create`, for a span that has no memory.
+    pub fn create_apart(&mut self) -> S::Id {
+        self.store.create_apart()
+    }
+
+    pub fn invalidate_apart(&mut self, id: S::Id) {
+        self.spoil(id);
+        self.store.destroy_apart(id);
+    }
+
+    #[inline(always)]
+    fn spoil(&self, id: S::Id) {
         let record = self.store.get(id);
         record.front_guard.set(!record.front_guard.get());
         record.tag.set(Tag::INVALID.0);
-        self.store.destroy(id);
     }
 
     /// Makes damage last: the links are no longer kept up, so they must fail even if the stray

@@ -33,6 +33,10 @@ pub enum BlockState {
     Cached,
     /// A graph: its buffer was dropped, but launches still use it.
     HeldByGraph,
+    /// Checked mode: it is freed and filled with poison, and is kept to see if anything writes to it.
+    Poisoned,
+    /// Nobody: these addresses of a range have no memory behind them. Its kind is `Free`.
+    Unmapped,
 }
 
 /// A copy of one block's descriptor.

@@ -7,6 +7,9 @@ use std::{
     sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed},
 };
 
+/// Where in the user's code a block was asked for.
+pub type Site = &'static std::panic::Location<'static>;
+
 /// Where a store keeps a descriptor.
 pub trait BlockId: Copy + Eq + Hash + Debug + Send + Sync + 'static {
     /// No descriptor: the link at either end of a chunk.
@@ -14,6 +17,7 @@ pub trait BlockId: Copy + Eq + Hash + Debug + Send + Sync + 'static {
 
     type Link: Slot<Self>;
     type Word: Slot<u32>;
+    type Site: Slot<Option<Site>>;
 
     /// The id as an input to a guard.
     fn bits(self) -> u64;
@@ -24,6 +28,7 @@ impl BlockId for u32 {
     const NONE: Self = u32::MAX;
     type Link = Cell<u32>;
     type Word = Cell<u32>;
+    type Site = Cell<Option<Site>>;
 
     #[inline(always)]
     fn bits(self) -> u64 {
@@ -37,6 +42,8 @@ impl BlockId for usize {
     const NONE: Self = 0;
     type Link = AtomicUsize;
     type Word = AtomicU32;
+    /// There is no room for it, and a pointer that an overrun can reach could not be trusted.
+    type Site = ();
 
     #[inline(always)]
     fn bits(self) -> u64 {
@@ -49,16 +56,25 @@ pub trait Slot<T>: Default + Debug + Send {
     fn set(&self, value: T);
 }
 
-impl Slot<u32> for Cell<u32> {
+impl<T: Copy + Default + Debug + Send> Slot<T> for Cell<T> {
     #[inline(always)]
-    fn get(&self) -> u32 {
+    fn get(&self) -> T {
         Cell::get(self)
     }
 
     #[inline(always)]
-    fn set(&self, value: u32) {
+    fn set(&self, value: T) {
         Cell::set(self, value);
     }
+}
+
+impl Slot<Option<Site>> for () {
+    fn get(&self) -> Option<Site> {
+        None
+    }
+
+    #[inline(always)]
+    fn set(&self, _: Option<Site>) {}
 }
 
 macro_rules! atomic_slot {

@@ -18,7 +18,7 @@ pub(crate) use cache::{MetadataCache, Store};
 pub use corruption::{Corruption, Fault};
 pub use descriptor::{BlockKind, BlockState, Descriptor};
 pub(crate) use guard::Key;
-pub(crate) use id::{BlockId, Slot};
+pub(crate) use id::{BlockId, Site, Slot};
 pub(crate) use inline::InlineStore;
 pub(crate) use record::{Body, Links, NOT_FREE, Record, Tag};
 pub(crate) use slab::SlabStore;

@@ -9,7 +9,7 @@
 //! only the body, and needs no lock. The links come first, so an overrun from the left hits the half
 //! that a buddy may verify.
 
-use super::{BlockId, BlockKind, BlockState, Fault, Key, Slot};
+use super::{BlockId, BlockKind, BlockState, Fault, Key, Site, Slot};
 use std::cell::Cell;
 
 /// The `node` of a block that is in no free bin.
@@ -51,7 +51,7 @@ impl Body {
     }
 }
 
-/// Generation (32 bits), chunk (24), side (1), kind (3) and state (4), so one comparison checks a
+/// Generation (32 bits), chunk (24), side (1), noted (1), kind (2) and state (4), so one comparison checks a
 /// handle. A free block has its lane in place of a generation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(transparent)]
@@ -110,7 +110,27 @@ impl Tag {
 
     #[inline(always)]
     pub fn is(self, kind: BlockKind) -> bool {
-        self.0 & 0x70 == (kind as u64) << 4
+        self.0 & 0x30 == (kind as u64) << 4
+    }
+
+    /// Marks a block about which the heap's owner keeps a note.
+    pub fn noted(self) -> Self {
+        Self(self.0 | 0x40)
+    }
+
+    #[inline(always)]
+    pub fn unnoted(self) -> Self {
+        Self(self.0 & !0x40)
+    }
+
+    pub fn is_noted(self) -> bool {
+        self == self.noted()
+    }
+
+    /// An `Arena` block with no note.
+    #[inline(always)]
+    pub fn is_plain(self) -> bool {
+        self.0 & 0x70 == (BlockKind::Arena as u64) << 4
     }
 
     pub fn kind(self) -> BlockKind {
@@ -119,9 +139,11 @@ impl Tag {
     }
 
     pub fn state(self) -> BlockState {
-        use BlockState::{Cached, Fenced, HeldByGraph, Idle, Live, Quarantined, Raw};
+        use BlockState::{
+            Cached, Fenced, HeldByGraph, Idle, Live, Poisoned, Quarantined, Raw, Unmapped,
+        };
         let matches = |state: &BlockState| self.0 & 0xf == *state as u64;
-        [Idle, Live, Raw, Fenced, Cached, HeldByGraph]
+        [Idle, Live, Raw, Fenced, Cached, HeldByGraph, Poisoned, Unmapped]
             .into_iter()
             .find(matches)
             .unwrap_or(Quarantined)
@@ -141,6 +163,8 @@ pub struct Record<I: BlockId> {
     pub(super) requested: Cell<usize>,
     pub(super) tag: Cell<u64>,
     pub(super) back_guard: Cell<u64>,
+    /// Only for reports, and so under no guard. It is the owner's, like the body.
+    site: I::Site,
 }
 
 // SAFETY: the crate gives each half one writer at a time, whose writes a lock or a buffer's move
@@ -151,9 +175,9 @@ unsafe impl<I: BlockId> Sync for Record<I> {}
 
 impl<I: BlockId> Record<I> {
     pub(super) fn vacant() -> Self {
-        let (front_guard, node, left, right, start, size, requested, tag, back_guard) =
+        let (front_guard, node, left, right, start, size, requested, tag, back_guard, site) =
             Default::default();
-        Self { front_guard, node, left, right, start, size, requested, tag, back_guard }
+        Self { front_guard, node, left, right, start, size, requested, tag, back_guard, site }
     }
 
     #[inline(always)]
@@ -174,6 +198,15 @@ impl<I: BlockId> Record<I> {
     #[inline(always)]
     pub fn unverified_requested(&self) -> usize {
         self.requested.get()
+    }
+
+    pub fn site(&self) -> Option<Site> {
+        self.site.get()
+    }
+
+    #[inline(always)]
+    pub fn set_site(&self, site: Site) {
+        self.site.set(Some(site));
     }
 
     /// Whether this is what a merge has left of a descriptor.

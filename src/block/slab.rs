@@ -44,6 +44,14 @@ impl Store for SlabStore {
         self.vacant.push(id);
     }
 
+    fn create_apart(&mut self) -> u32 {
+        self.create(0)
+    }
+
+    fn destroy_apart(&mut self, id: u32) {
+        self.destroy(id);
+    }
+
     #[inline(always)]
     fn get(&self, id: u32) -> &Record<u32> {
         &self.segments[id as usize / SEGMENT][id as usize % SEGMENT]

@@ -34,7 +34,7 @@ unsafe impl Allocator for Pool<Host> {
             return slice_at(layout.align(), 0);
         }
         let buffer = self.alloc_aligned::<u8>(layout.size(), layout.align()).or(Err(AllocError))?;
-        slice_at(std::mem::ManuallyDrop::new(buffer).address(), layout.size())
+        slice_at(self.disown(buffer), layout.size())
     }
 
     #[inline]

@@ -2,15 +2,14 @@
 
 use super::{
     Error,
-    core::Request,
+    checked::Verdict,
     holder::Holder,
     state::{Grant, Held, IdOf, StoreOf},
     streams::{Lane, Role},
 };
 use crate::{
-    arena::MAX_REQUEST,
-    backend::{Backend, Span},
-    block::{BlockId, BlockKind, BlockState, Record, Store, Tag},
+    backend::{Backend, BackendError, Span},
+    block::{BlockId, BlockState, Record, Store, Tag},
 };
 use std::{mem::ManuallyDrop, ptr::NonNull};
 
@@ -27,39 +26,17 @@ unsafe impl<B: Backend> Send for Allocation<B> {}
 unsafe impl<B: Backend> Sync for Allocation<B> {}
 
 impl<B: Backend> Allocation<B> {
-    /// Room for `len` elements of `T`, aligned for them and to `align`, a power of two; and its address.
+    /// Takes over a grant, and returns its address too.
     #[inline(always)]
-    pub(super) fn new<T>(lane: &Lane<B>, len: usize, align: usize) -> Result<(Self, usize), Error> {
-        let align = align.max(align_of::<T>());
-        let size = len.checked_mul(size_of::<T>()).filter(|size| (1..=MAX_REQUEST).contains(size));
-        let quick =
-            size.and_then(|size| lane.pool.core().alloc_quickly(lane, Request { size, align }));
-        // Apart, so that the quick way's result stays in registers.
-        let Grant { home, block, address } = match quick {
-            Some(grant) => grant,
-            None => Self::grant_slowly(lane, len, size_of::<T>(), align)?,
-        };
-        Ok((Self { home, block, usage: B::Usage::default() }, address))
+    pub(super) fn of(Grant { home, block, address }: Grant<B>) -> (Self, usize) {
+        (Self { home, block, usage: B::Usage::default() }, address)
     }
 
-    #[cold]
-    #[inline(never)]
-    fn grant_slowly(
-        lane: &Lane<B>,
-        len: usize,
-        element_size: usize,
-        align: usize,
-    ) -> Result<Grant<B>, Error> {
-        match len.checked_mul(element_size) {
-            Some(size @ 1..=MAX_REQUEST) => {
-                lane.pool.core().alloc_slowly(lane, Request { size, align })
-            }
-            Some(0) => Ok(Self::empty(lane, align)),
-            _ => Err(Error::TooLarge { len, element_size }),
-        }
+    pub(super) fn to_grant(&self, address: usize) -> Grant<B> {
+        Grant { home: self.home, block: self.block, address }
     }
 
-    fn empty(lane: &Lane<B>, align: usize) -> Grant<B> {
+    pub(super) fn empty(lane: &Lane<B>, align: usize) -> Grant<B> {
         let core = lane.pool.core();
         let mut state = core.state.lock();
         state.holders += 1;
@@ -119,6 +96,11 @@ impl<B: Backend> Allocation<B> {
         Some(Span { backend, handle, usage, stream, address, size })
     }
 
+    /// Passes on a backend's answer, and lets the pool see if its device is lost.
+    pub(crate) fn observe<T>(&self, outcome: Result<T, BackendError>) -> Result<T, Error> {
+        Ok(outcome.inspect_err(|error| self.home().pool.core().notice(error))?)
+    }
+
     /// Notes that the work queued on `lane`'s stream so far uses this block.
     pub(super) fn record_use(&self, lane: &Lane<B>) -> Result<(), Error> {
         let backend = &lane.pool.core().source.backend;
@@ -126,7 +108,7 @@ impl<B: Backend> Allocation<B> {
         let stream = own.as_ref().unwrap_or(&lane.stream);
         let is_home = self.backend().stream_id(stream) == Ok(self.home().stream_id);
         if self.has_block() && (!is_home || lane.is_private()) {
-            self.backend().note_use(&self.usage, stream)?;
+            self.observe(self.backend().note_use(&self.usage, self.stream(), stream))?;
         }
         Ok(())
     }
@@ -135,7 +117,7 @@ impl<B: Backend> Allocation<B> {
     pub(super) fn free(self) -> Result<(), Error> {
         let mut this = ManuallyDrop::new(self);
         // SAFETY: `this` is never dropped, and what this leaves in `usage` holds nothing.
-        unsafe { Self::free_slowly(this.home, this.block, std::mem::take(&mut this.usage)) }
+        unsafe { Self::free_slowly(this.home, this.block, std::mem::take(&mut this.usage), false) }
     }
 
     /// # Safety
@@ -146,7 +128,8 @@ impl<B: Backend> Allocation<B> {
     unsafe fn free_slowly(
         lane: NonNull<Lane<B>>,
         block: Held<B>,
-        usage: B::Usage,
+        mut usage: B::Usage,
+        may_cache: bool,
     ) -> Result<(), Error> {
         // SAFETY: the allocation's unit keeps the lane.
         let home = unsafe { lane.as_ref() };
@@ -160,7 +143,31 @@ impl<B: Backend> Allocation<B> {
                 keeper.keep(Box::new(Self { home: lane, block, usage }));
                 return Ok(());
             }
-            freed = core.free(home, block, backend.fences_of(&usage));
+            let note = block.tag.is_noted().then(|| core.take_note(block.id)).flatten();
+            let verdict = match note {
+                Some(note) => {
+                    core.check_freed(ManuallyDrop::new(Self { home: lane, block, usage }), note)
+                }
+                None => Verdict::Free(usage),
+            };
+            (usage, freed) = match verdict {
+                Verdict::Free(usage)
+                    if may_cache
+                        && block.tag.unnoted().is_plain()
+                        && backend.is_unused(&usage)
+                        && block.tag.state() == BlockState::Live =>
+                {
+                    drop(usage);
+                    // SAFETY: the caller's promise, and the block's note is gone.
+                    unsafe { Self::free_quickly(lane, block) };
+                    return Ok(());
+                }
+                Verdict::Free(usage) => {
+                    let freed = core.free(home, block, backend.fences_of(&usage));
+                    (usage, freed)
+                }
+                Verdict::Taken(outcome) => (B::Usage::default(), outcome),
+            };
         }
         // It may hold the backend's resources, and the backend may go with this holder.
         drop(usage);
@@ -169,21 +176,39 @@ impl<B: Backend> Allocation<B> {
         freed
     }
 
-    /// For an `Arena` block that no other stream has used. The arguments come one by one, so that
-    /// they stay in registers.
+    /// The arguments come one by one, so that they stay in registers.
     ///
     /// # Safety
     ///
     /// As for `free_slowly`.
     #[inline(never)]
-    unsafe fn free_quickly(
+    unsafe fn release(
         lane: NonNull<Lane<B>>,
         record: NonNull<Record<IdOf<B>>>,
         tag: Tag,
         id: IdOf<B>,
+        usage: B::Usage,
     ) {
+        // SAFETY: the allocation's unit keeps the lane, and the rest is the caller's promise.
+        unsafe {
+            if tag.is_plain() && lane.as_ref().pool.core().source.backend.is_unused(&usage) {
+                drop(usage);
+                Self::free_quickly(lane, Held { record, tag, id });
+            } else {
+                _ = Self::free_slowly(lane, Held { record, tag, id }, usage, true);
+            }
+        }
+    }
+
+    /// For an `Arena` block that has no note, and that no other stream has used.
+    ///
+    /// # Safety
+    ///
+    /// As for `free_slowly`.
+    #[inline(always)]
+    unsafe fn free_quickly(lane: NonNull<Lane<B>>, block: Held<B>) {
         // SAFETY: the allocation's unit keeps the lane.
-        let (home, block) = (unsafe { lane.as_ref() }, Held::<B> { record, tag, id });
+        let (home, Held { id, tag, .. }) = (unsafe { lane.as_ref() }, block);
         let core = home.pool.core();
         // Once the cache has the block, the pool may go at any moment; the thread's record stays.
         let local = home.pool.local();
@@ -220,13 +245,6 @@ impl<B: Backend> Drop for Allocation<B> {
     fn drop(&mut self) {
         let (Held { record, tag, id }, usage) = (self.block, std::mem::take(&mut self.usage));
         // SAFETY: this is the last use.
-        unsafe {
-            if tag.is(BlockKind::Arena) && self.backend().is_unused(&usage) {
-                drop(usage);
-                Self::free_quickly(self.home, record, tag, id);
-            } else {
-                _ = Self::free_slowly(self.home, self.block, usage);
-            }
-        }
+        unsafe { Self::release(self.home, record, tag, id, usage) }
     }
 }

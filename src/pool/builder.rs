@@ -1,7 +1,10 @@
 //! A pool's settings.
 
 use super::{
-    Error, Pool,
+    Error, Limit, Misuse, OutOfMemory, Pool,
+    checked::Checks,
+    core::Core,
+    outcome::Handlers,
     threads::{MAX_CACHED_SIZE, ThreadSettings},
 };
 use crate::{
@@ -9,7 +12,7 @@ use crate::{
     backend::{Backend, Properties, Ranges, StoreChoice},
     block::{Corruption, Store},
 };
-use std::{fmt, io::Write};
+use std::fmt;
 
 /// How a pool gets more memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,21 +25,20 @@ pub enum Growth {
     Chunks,
 }
 
-pub(super) type CorruptionHandler = Box<dyn Fn(&Corruption) + Send + Sync>;
-
 /// Sets up a [`Pool`]; see [`Pool::builder`].
 #[must_use]
 pub struct PoolBuilder<B> {
     backend: B,
     growth: Option<Growth>,
-    limit: Option<usize>,
+    limit: Limit,
     first_chunk_size: Option<usize>,
     chunk_size: Option<usize>,
     huge_threshold: Option<usize>,
     thread_cache: usize,
     cached_size_limit: usize,
     per_thread: ThreadSettings,
-    on_corruption: CorruptionHandler,
+    checks: Checks,
+    handlers: Handlers,
 }
 
 /// The settings, checked and with the defaults filled in.
@@ -45,7 +47,7 @@ pub(super) struct Config {
     pub backend: Properties,
     /// Set in `Range` growth.
     pub ranges: Option<Ranges>,
-    pub limit: Option<usize>,
+    pub checks: Checks,
     pub first_chunk_size: usize,
     pub chunk_size: usize,
     pub huge_threshold: usize,
@@ -63,16 +65,15 @@ impl<B: Backend> PoolBuilder<B> {
         Self {
             backend,
             growth: None,
-            limit: None,
+            limit: Limit::None,
             first_chunk_size: None,
             chunk_size: None,
             huge_threshold: None,
             thread_cache: 32 << 20,
             cached_size_limit: 64 << 10,
             per_thread: ThreadSettings { reuse: true, bypass_threshold: None },
-            on_corruption: Box::new(|found| {
-                _ = writeln!(std::io::stderr(), "device-buddy: {found}")
-            }),
+            checks: Checks::default(),
+            handlers: Handlers::default(),
         }
     }
 
@@ -82,9 +83,10 @@ impl<B: Backend> PoolBuilder<B> {
         self
     }
 
-    /// Caps the bytes that the pool holds from the backend. There is no limit by default.
-    pub fn limit(mut self, bytes: usize) -> Self {
-        self.limit = Some(bytes);
+    /// Caps what the pool holds from the backend: in bytes, or as any other [`Limit`]. There is none
+    /// by default.
+    pub fn limit(mut self, limit: impl Into<Limit>) -> Self {
+        self.limit = limit.into();
         self
     }
 
@@ -139,7 +141,63 @@ impl<B: Backend> PoolBuilder<B> {
     ///
     /// The handler may use the pool. If it panics, the panic stops there.
     pub fn on_corruption(mut self, handler: impl Fn(&Corruption) + Send + Sync + 'static) -> Self {
-        self.on_corruption = Box::new(handler);
+        self.handlers.on_corruption = Box::new(handler);
+        self
+    }
+
+    /// Calls `callback` when a request still does not fit the pool or a budget after all else has been
+    /// tried. It returns whether it has freed anything, and if so the request is tried again.
+    ///
+    /// It runs on the requesting thread with no lock held, so it may use the pool; what it allocates
+    /// there does not call it again. It is not called for a request that could never fit. It should reach
+    /// buffers through a `Weak`, since they keep the pool, and so the callback, alive.
+    pub fn on_pressure(
+        mut self,
+        callback: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.handlers.on_pressure = Some(Box::new(callback));
+        self
+    }
+
+    /// Puts a red zone on both sides of each buffer, and verifies it at the free and in
+    /// [`Pool::check_buffers`]. On a device, each free then waits for the buffer's work.
+    ///
+    /// `DEVICE_BUDDY_CHECK=zones` in the environment turns it on too.
+    pub fn red_zones(mut self, on: bool) -> Self {
+        self.checks.red_zones = on;
+        self
+    }
+
+    /// Fills new buffers with `0xFF` and freed ones with `0xFE`, and keeps those in a
+    /// [`quarantine`](Self::quarantine) to catch writes to them. Or set `DEVICE_BUDDY_CHECK=poison`.
+    pub fn poison(mut self, on: bool) -> Self {
+        self.checks.poison = on;
+        self
+    }
+
+    /// The most poisoned bytes to keep; 256 MiB unless set. They are given up when memory is short.
+    pub fn quarantine(mut self, bytes: usize) -> Self {
+        self.checks.quarantine = bytes;
+        self
+    }
+
+    /// Gives each buffer an allocation of its own, so that compute-sanitizer, valgrind and
+    /// AddressSanitizer see its true bounds. Or set `DEVICE_BUDDY_CHECK=isolate`.
+    pub fn isolate(mut self, on: bool) -> Self {
+        self.checks.isolate = on;
+        self
+    }
+
+    /// Keeps every buffer's call site for reports, which device pools do anyway. Each allocation
+    /// then takes the pool's lock. Or set `DEVICE_BUDDY_CHECK=sites`.
+    pub fn call_sites(mut self, on: bool) -> Self {
+        self.checks.call_sites = on;
+        self
+    }
+
+    /// Like [`on_corruption`](Self::on_corruption), for what red zones and poison find.
+    pub fn on_misuse(mut self, handler: impl Fn(&Misuse) + Send + Sync + 'static) -> Self {
+        self.handlers.on_misuse = Box::new(handler);
         self
     }
 
@@ -169,15 +227,20 @@ impl<B: Backend> PoolBuilder<B> {
             return Err(Error::Config("thread caches serve requests of at most 16 MiB"));
         }
         let small_limit = if self.thread_cache == 0 { 0 } else { self.cached_size_limit };
+        let (cap, mut checks) =
+            (self.limit.for_backend(&self.backend)?, self.checks.with_environment()?);
+        if !backend.has_contents && checks.reads_memory() {
+            checks = Checks { red_zones: false, poison: false, call_sites: true, ..checks };
+        }
         // Not where one more page would matter, nor where the user has said how to grow.
         let separates_small = small_limit > 0
-            && self.limit.unwrap_or(usize::MAX).min(backend.capacity) >= 256 << 20
+            && cap.most.min(backend.capacity) >= 256 << 20
             && self.chunk_size.or(self.first_chunk_size).is_none();
-        let Self { limit, thread_cache, per_thread, .. } = self;
+        let Self { thread_cache, per_thread, .. } = self;
         let config = Config {
             backend,
             ranges,
-            limit,
+            checks,
             first_chunk_size,
             chunk_size,
             huge_threshold,
@@ -186,7 +249,7 @@ impl<B: Backend> PoolBuilder<B> {
             separates_small,
             per_thread,
         };
-        Pool::from_parts(self.backend, config, self.on_corruption)
+        Pool::from_core(Core::new(self.backend, config, cap, self.handlers))
     }
 }
 

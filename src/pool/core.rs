@@ -2,7 +2,10 @@
 
 use super::{
     Error,
-    builder::{Config, CorruptionHandler},
+    builder::Config,
+    checked::Quarantine,
+    limit::Cap,
+    outcome::Handlers,
     source::Source,
     state::{Grant, State, StoreOf},
     streams::{Lane, Role, Seals, Side},
@@ -11,19 +14,17 @@ use super::{
 use crate::{
     arena::{Heap, MAX_BLOCKS, block_size},
     backend::{Backend, StoreChoice},
-    block::Corruption,
-    sync::{BriefGuard, BriefLock, Mutex},
+    block::Site,
+    sync::{BriefLock, Mutex},
 };
-use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::atomic::{AtomicU64, Ordering},
-};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 /// A size and an alignment, each from 1 to `MAX_REQUEST`; the alignment is a power of two.
 #[derive(Clone, Copy)]
 pub(super) struct Request {
     pub size: usize,
     pub align: usize,
+    pub site: Site,
 }
 
 /// No backend call and no user code runs under `state`. `growth` is taken before it, never after.
@@ -36,7 +37,9 @@ pub(super) struct Core<B: Backend> {
     pub config: Config,
     /// Never 0, and never that of another pool.
     pub id: u64,
-    on_corruption: CorruptionHandler,
+    /// Taken before `state`. Its holder keeps every checked block from being freed.
+    pub quarantine: Mutex<Quarantine<B>>,
+    pub handlers: Handlers,
 }
 
 /// Keeps what threads write off the cache lines that cached allocations only read.
@@ -54,20 +57,21 @@ impl<T> std::ops::Deref for OwnLines<T> {
 }
 
 impl<B: Backend> Core<B> {
-    pub fn new(backend: B, config: Config, on_corruption: CorruptionHandler) -> Self {
+    pub fn new(backend: B, config: Config, cap: Cap, handlers: Handlers) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         // SAFETY: the heap gets only this backend's memory, which leaves the heap before it is
         // returned. Its handles are those of blocks that are not free, each freed once.
         let store = unsafe { B::Memory::store() };
         let small_side = if config.separates_small { Side::Small } else { Side::Main };
-        let state = State::new(Heap::new(store, config.backend.alignment), small_side);
+        let state = State::new(Heap::new(store, config.backend.alignment), small_side, cap);
         Self {
             state: OwnLines(BriefLock::new(state)),
             growth: Mutex::default(),
-            source: Source::new(backend),
+            source: Source::new(backend, config.checks.isolate && config.backend.has_exact_sizes),
             config,
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            on_corruption,
+            quarantine: Mutex::default(),
+            handlers,
         }
     }
 
@@ -86,7 +90,7 @@ impl<B: Backend> Core<B> {
         if request.size <= self.config.small_limit && request.align <= self.config.backend.alignment
         {
             let size = block_size::<StoreOf<B>>(request.size, self.config.backend.alignment);
-            let cached = local.try_cache(|cache| cache.take(lane.index, size, request.size));
+            let cached = local.try_cache(|cache| cache.take(lane.index, size, request));
             if let Some((block, address)) = cached.flatten() {
                 return Some(Grant { home: lane.into(), block, address });
             }
@@ -94,10 +98,14 @@ impl<B: Backend> Core<B> {
         self.alloc_locked(lane, &local, request)
     }
 
-    /// Everything else.
-    #[cold]
+    /// The same, and then everything else that the pool can do by itself.
     #[inline(never)]
-    pub fn alloc_slowly(&self, lane: &Lane<B>, request: Request) -> Result<Grant<B>, Error> {
+    pub fn alloc(&self, lane: &Lane<B>, request: Request) -> Result<Grant<B>, Error> {
+        if !self.config.checks.isolate
+            && let Some(grant) = self.alloc_quickly(lane, request)
+        {
+            return Ok(grant);
+        }
         match (&lane.role, lane.pool.local()) {
             (Role::PerThread, Some(local)) => self.serve(local.own_lane(lane)?, request),
             // The thread's record is gone, but its stream is still not that of other exiting threads.
@@ -125,30 +133,15 @@ impl<B: Backend> Core<B> {
             // Not where memory is tight enough for small blocks to share it.
             (state.small_side, if state.small_side == Side::Small { roomy } else { size })
         });
-        if state.has_returning || state.holders >= MAX_BLOCKS {
+        if state.has_returning | state.is_poisoned || state.holders >= MAX_BLOCKS {
             return None;
         }
         state.heap.enter(lane.heap_lane(side));
         let placed = state.heap.alloc_sized(request.size, size, request.align).ok()?;
-        let grant = state.grant(lane, placed, request.size);
+        let grant = state.grant(lane, placed, request);
         if state.heap.has_unreported_damage() {
             self.report_damage(state);
         }
         Some(grant)
-    }
-
-    /// Gives the handler all damage that it has not seen, with no lock held. Returns the first.
-    #[cold]
-    #[inline(never)]
-    pub fn report_damage(&self, mut state: BriefGuard<'_, State<B>>) -> Option<Corruption> {
-        let found = state.heap.take_unreported_damage();
-        drop(state);
-        found.iter().for_each(|corruption| self.report(corruption));
-        found.first().copied()
-    }
-
-    pub fn report(&self, corruption: &Corruption) {
-        // This may be inside a `Drop`, which must not panic.
-        _ = catch_unwind(AssertUnwindSafe(|| (self.on_corruption)(corruption)));
     }
 }

@@ -1,5 +1,6 @@
 //! What can go wrong with a pool or a buffer.
 
+use super::{Misuse, OutOfMemory, explain::Bytes};
 use crate::{backend::BackendError, block::Corruption};
 use std::fmt;
 
@@ -68,11 +69,27 @@ pub enum Error {
     /// A descriptor is damaged. Its block is out of use for good, and the pool carries on.
     #[error(transparent)]
     Corrupt(#[from] Corruption),
+    /// Checked mode has found a stray write.
+    #[error(transparent)]
+    Misuse(Box<Misuse>),
+    /// A new limit is below what the pool or the budget cannot give up. The old one stays.
+    #[error("cannot set a limit of {}: {} cannot be given up", Bytes(*limit), Bytes(*held))]
+    #[non_exhaustive]
+    LimitTooLow {
+        /// The limit asked for, in bytes.
+        limit: usize,
+        /// What is still held.
+        held: usize,
+    },
+    /// An earlier call found the device [lost](BackendError::Lost). The pool hands out nothing more;
+    /// its buffers can still be dropped.
+    #[error("the pool is poisoned: {0}")]
+    Poisoned(BackendError),
     /// The pool handle was made for a graph capture, and that has ended.
     #[error("this handle allocates only during its graph's capture")]
     CaptureEnded,
     /// The builder's settings or the backend's properties cannot work.
-    #[error("cannot build the pool: {0}")]
+    #[error("cannot set up the pool: {0}")]
     Config(&'static str),
     /// The backend failed, other than by running out of memory.
     #[error(transparent)]
@@ -99,63 +116,6 @@ pub enum BadFree {
     /// It is the address of a buffer that frees it by itself.
     #[error("a buffer owns it")]
     Owned,
-}
-
-/// The state of a pool when it refused a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct OutOfMemory {
-    /// The bytes asked for.
-    pub requested: usize,
-    /// What stood in the way.
-    pub cause: Shortage,
-    /// The pool's limit, if it has one.
-    pub limit: Option<usize>,
-    /// As in [`Stats`](super::Stats).
-    pub live_bytes: usize,
-    /// As in [`Stats`](super::Stats).
-    pub reserved_bytes: usize,
-    /// As in [`Stats`](super::Stats).
-    pub largest_free_block: usize,
-}
-
-/// What kept a pool from growing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Shortage {
-    /// Its limit.
-    Limit,
-    /// The backend has no more.
-    Backend,
-}
-
-impl fmt::Display for OutOfMemory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "out of memory: {} ", Bytes(self.requested))?;
-        match (self.cause, self.limit) {
-            (Shortage::Limit, Some(limit)) => {
-                write!(f, "would pass the limit of {}", Bytes(limit))?
-            }
-            _ => f.write_str("is more than the backend can give")?,
-        }
-        let [live, reserved, largest] =
-            [self.live_bytes, self.reserved_bytes, self.largest_free_block].map(Bytes);
-        write!(f, " ({live} live, {reserved} reserved, largest free block {largest})")
-    }
-}
-
-impl std::error::Error for OutOfMemory {}
-
-struct Bytes(usize);
-
-impl fmt::Display for Bytes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
-        match self.0.max(1).ilog(1024) as usize {
-            0 => write!(f, "{} B", self.0),
-            unit => write!(f, "{:.2} {}", self.0 as f64 / 1024f64.powi(unit as i32), UNITS[unit]),
-        }
-    }
 }
 
 /// A cast that was refused, with the buffer, unchanged. `?` turns it into an [`Error`].

@@ -13,6 +13,20 @@ impl<B: Backend> Core<B> {
     /// Frees a block of any kind past the thread's cache, and says what went wrong.
     #[cold]
     pub fn free(&self, home: &Lane<B>, block: Held<B>, uses: Uses<B>) -> Result<(), Error> {
+        let failure = self.free_silently(home, block, uses);
+        failure.as_ref().inspect(|error| self.notice(error));
+        let state = self.state.lock();
+        let damage = state.heap.damage_of(block.id).or(self.report_damage(state));
+        failure.map(Error::from).or(damage.map(Error::from)).map_or(Ok(()), Err)
+    }
+
+    /// The same, but it calls no user code, and leaves damage for the next report.
+    pub fn free_silently(
+        &self,
+        home: &Lane<B>,
+        block: Held<B>,
+        uses: Uses<B>,
+    ) -> Option<BackendError> {
         let Held { id, tag, .. } = block;
         // Within a capture a fence can be waited for, but never asked about.
         let uses = match uses {
@@ -25,12 +39,11 @@ impl<B: Backend> Core<B> {
         let (local, mut state) = (home.pool.local(), self.state.lock());
         local.inspect(|local| local.settle(&mut state));
 
-        let mut failure = None;
         match uses {
             Err(error) => {
                 state.has_unordered_work = true;
                 _ = state.heap.set_state(id, tag, BlockState::Quarantined);
-                failure = Some(error);
+                return Some(error);
             }
             Ok(fences) if fences.is_empty() && !tag.is(BlockKind::Huge) => {
                 _ = state.free(home.index, id, tag)
@@ -40,13 +53,11 @@ impl<B: Backend> Core<B> {
                 // SAFETY: the block is still live. If its descriptor is damaged, it goes nowhere.
                 let requested = unsafe { block.record() }.unverified_requested();
                 let returns = tag.is(BlockKind::Huge)
-                    && requested >= bypass_from.min(self.config.huge_threshold);
+                    && (self.config.checks.isolate
+                        || requested >= bypass_from.min(self.config.huge_threshold));
                 self.free_behind(home, (id, tag), fences, returns);
-                state = self.state.lock();
             }
         }
-        let own = state.heap.damage_of(id);
-        let damage = own.or(self.report_damage(state));
-        failure.map(Error::from).or(damage.map(Error::from)).map_or(Ok(()), Err)
+        None
     }
 }

@@ -1,34 +1,49 @@
 //! The thread-safe pool and its buffers.
 
 mod allocation;
+mod budget;
 mod buffer;
 mod builder;
+mod checked;
 mod core;
 mod error;
+mod explain;
 mod free;
 mod grow;
 mod holder;
+mod limit;
+mod mappings;
+mod notes;
+mod outcome;
+mod pressure;
 #[cfg(feature = "cuda")]
 mod private;
+mod ranges;
 mod raw;
 mod release;
+mod resize;
 mod serve;
 mod source;
 mod state;
 mod stats;
 mod streams;
+mod terms;
 mod threads;
 #[cfg(feature = "allocator-api2")]
 mod unowned;
 
-pub use buffer::{Buffer, SharedBuffer, Uninit, View, ViewMut};
+pub use budget::{Budget, BudgetUsage};
+pub use buffer::{Buffer, Growable, SharedBuffer, Uninit, View, ViewMut};
 #[cfg(feature = "trace")]
 pub(crate) use buffer::{Mark, Marked};
 pub use builder::{Growth, PoolBuilder};
-pub use error::{BadFree, CastError, Error, OutOfMemory, Shortage};
+pub use checked::{Misuse, MisuseKind};
+pub use error::{BadFree, CastError, Error};
+pub use explain::{Holding, LeakReport, OutOfMemory, Reason, Shortage};
+pub use limit::Limit;
 pub use stats::Stats;
 
-use self::core::Core;
+use self::core::{Core, Request};
 use crate::{
     arena::MAX_REQUEST,
     backend::{Backend, Host},
@@ -37,11 +52,11 @@ use crate::{
 pub(crate) use allocation::Allocation;
 #[cfg(feature = "cuda")]
 pub(crate) use buffer::equal_lengths;
-use builder::{Config, CorruptionHandler};
 use bytemuck::Pod;
 use holder::{Holder, PoolHolder};
-use std::{fmt, sync::Arc};
+use std::{fmt, panic::Location, sync::Arc};
 use streams::{Lane, Role};
+use terms::Terms;
 
 /// Hands out buffers from memory that it takes from a [`Backend`] and keeps for reuse.
 ///
@@ -63,6 +78,8 @@ pub struct Pool<B: Backend = Host> {
     /// Before `holder`, so that the pool itself lets go of its streams last.
     lane: Arc<Lane<B>>,
     holder: Arc<PoolHolder<B>>,
+    /// With none, requests take the quick way.
+    terms: Option<Arc<Terms>>,
 }
 
 impl<B: Backend> Pool<B> {
@@ -71,23 +88,48 @@ impl<B: Backend> Pool<B> {
         PoolBuilder::new(backend)
     }
 
-    fn from_parts(
-        backend: B,
-        config: Config,
-        on_corruption: CorruptionHandler,
-    ) -> Result<Self, Error> {
-        let stream = backend.home_stream();
-        let holder = Arc::new(PoolHolder(Holder::new(Core::new(backend, config, on_corruption))));
-        Ok(Self { lane: holder.0.lane_of(stream)?, holder })
+    fn from_core(core: Core<B>) -> Result<Self, Error> {
+        let (stream, terms) =
+            (core.source.backend.home_stream(), core.config.checks.are_any_on().then(Arc::default));
+        let holder = Arc::new(PoolHolder(Holder::new(core)));
+        Ok(Self { lane: holder.0.lane_of(stream)?, holder, terms })
     }
 
     fn with_lane(&self, lane: Arc<Lane<B>>) -> Self {
-        Self { lane, holder: Arc::clone(&self.holder) }
+        Self { lane, holder: Arc::clone(&self.holder), terms: self.terms.clone() }
+    }
+
+    /// Room for `len` elements, aligned for them and to `align`, a power of two.
+    #[inline(always)]
+    #[track_caller]
+    fn allocate<T: Pod>(&self, len: usize, align: usize) -> Result<Uninit<T, B>, Error> {
+        let (align, site) = (align.max(align_of::<T>()), Location::caller());
+        let quick = match len.checked_mul(size_of::<T>()) {
+            Some(size @ 1..=MAX_REQUEST) if self.terms.is_none() => {
+                self.core().alloc_quickly(&self.lane, Request { size, align, site })
+            }
+            _ => None,
+        };
+        // Apart, so that the quick way's result stays in registers.
+        let grant = match quick {
+            Some(grant) => grant,
+            None => self.grant_slowly((len, size_of::<T>()), align, site)?,
+        };
+        Ok(Uninit::new(Allocation::of(grant), len))
     }
 
     #[inline(always)]
     fn core(&self) -> &Core<B> {
         self.lane.pool.core()
+    }
+
+    /// Passes on a backend's answer, and lets the pool see if its device is lost.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn observe<T>(
+        &self,
+        outcome: Result<T, crate::backend::BackendError>,
+    ) -> Result<T, Error> {
+        Ok(outcome.inspect_err(|error| self.core().notice(error))?)
     }
 
     /// The same pool, allocating for another stream of its device.
@@ -128,23 +170,27 @@ impl<B: Backend> Pool<B> {
     }
 
     /// `len` elements, all zero.
+    #[track_caller]
     pub fn alloc_zeroed<T: Pod>(&self, len: usize) -> Result<Buffer<T, B>, Error> {
         self.alloc_uninit(len)?.zeroed()
     }
 
     /// A copy of `values`.
+    #[track_caller]
     pub fn alloc_from_slice<T: Pod>(&self, values: &[T]) -> Result<Buffer<T, B>, Error> {
         self.alloc_uninit(values.len())?.init_from_slice(values)
     }
 
     /// Room for `len` elements, which cannot be read until it is filled.
     #[inline]
+    #[track_caller]
     pub fn alloc_uninit<T: Pod>(&self, len: usize) -> Result<Uninit<T, B>, Error> {
-        Ok(Uninit::new(Allocation::new::<T>(&self.lane, len, 1)?, len))
+        self.allocate(len, 1)
     }
 
     /// Room for `size` bytes, which cannot be read until it is filled.
     #[inline]
+    #[track_caller]
     pub fn alloc_bytes(&self, size: usize) -> Result<Uninit<u8, B>, Error> {
         self.alloc_uninit(size)
     }
@@ -152,33 +198,33 @@ impl<B: Backend> Pool<B> {
     /// Like [`alloc_uninit`](Self::alloc_uninit), at a multiple of `align`, a power of two.
     ///
     /// Every buffer has the backend's own alignment anyway: 64 bytes on the host, 256 on devices.
+    #[track_caller]
     pub fn alloc_aligned<T: Pod>(&self, len: usize, align: usize) -> Result<Uninit<T, B>, Error> {
         if !align.is_power_of_two() || align > MAX_REQUEST {
             return Err(Error::BadAlignment(align));
         }
-        Ok(Uninit::new(Allocation::new::<T>(&self.lane, len, align)?, len))
+        self.allocate(len, align)
     }
 
     /// Warms the pool up: grows it, if need be, until one free block of this stream holds `bytes`.
+    #[track_caller]
     pub fn reserve(&self, bytes: usize) -> Result<(), Error> {
+        let request = Request { size: bytes, align: 1, site: Location::caller() };
         match bytes {
             0 => Ok(()),
-            1..=MAX_REQUEST => self.core().reserve(&*self.shared_lane()?, bytes),
+            // Isolated buffers would never use it.
+            1..=MAX_REQUEST if self.core().config.checks.isolate => Ok(()),
+            1..=MAX_REQUEST => self.persist(|| self.core().reserve(&*self.shared_lane()?, request)),
             _ => Err(Error::TooLarge { len: bytes, element_size: 1 }),
         }
-    }
-
-    /// Returns idle memory to the backend, and says how many bytes that was: chunks that are wholly
-    /// free, freed huge blocks, and the free end of a range. Empties every thread's cache first,
-    /// and waits for the pending work of every stream that has free blocks.
-    pub fn trim(&self) -> Result<usize, Error> {
-        self.core().trim(&*self.shared_lane()?)
     }
 
     /// The pool's figures now.
     pub fn stats(&self) -> Stats {
         let mut state = self.core().state.lock();
-        let mut stats = state.stats(self.core().source.calls());
+        let backend_calls = self.core().source.calls();
+        let mut stats =
+            Stats { backend_calls, ..state.frozen(|state, cached| state.stats(cached)) };
         state.each_cache(|cache, _| stats.metadata_bytes += cache.metadata_bytes());
         stats
     }
@@ -221,11 +267,6 @@ impl<B: Backend> Pool<B> {
     /// How the pool grows.
     pub fn growth(&self) -> Growth {
         if self.core().config.ranges.is_some() { Growth::Range } else { Growth::Chunks }
-    }
-
-    /// The cap on its reserved bytes.
-    pub fn limit(&self) -> Option<usize> {
-        self.core().config.limit
     }
 }
 

@@ -3,7 +3,7 @@
 use super::{BadFree, Error, Pool, allocation::Allocation, state::State};
 use crate::{
     backend::{Addressable, Backend},
-    block::{BlockKind, BlockState},
+    block::{BlockKind, BlockState, Descriptor},
 };
 use std::{mem::ManuallyDrop, sync::Arc};
 
@@ -17,7 +17,8 @@ impl<B: Backend<Memory: Addressable>> Allocation<B> {
         let usage = std::mem::take(&mut this.usage);
         let (home, core) = (this.home(), this.home().pool.core());
         let uses = this.backend().fences_of(&usage);
-        let ordered = uses.and_then(|fences| core.source.follow_all(&home.stream, &fences)).is_ok();
+        let ordered = uses.and_then(|fences| core.source.follow_all(&home.stream, &fences));
+        let ordered = this.observe(ordered).is_ok();
         // Nothing could keep the block for a graph later on, so it is never reused.
         let is_reusable = ordered && this.backend().keeper_of(&usage).is_none();
         drop(usage);
@@ -67,6 +68,13 @@ impl<B: Backend<Memory: Addressable>> Pool<B> {
                 unsafe { Allocation::from_parts(&home, block) }.free()
             }
             unusable => {
+                drop(state);
+                // A note must not outlive its block's hold on the lane, which checks reach through it.
+                drop(match &unusable {
+                    Ok(block) => core.take_note(block.id),
+                    Err(_) => core.take_note_at(address),
+                });
+                let mut state = core.state.lock();
                 // Never the last unit: `self` holds one too.
                 state.holders -= 1;
                 home.count_holder(-1);
@@ -80,6 +88,14 @@ impl<B: Backend<Memory: Addressable>> Pool<B> {
 impl<B: Backend> State<B> {
     #[cold]
     fn explain_bad_free(&self, address: usize) -> Error {
+        // A red zone may come first.
+        let start = |block: &Descriptor| {
+            let mut buffers =
+                self.notes.values().filter_map(|note| Some(note.guarded.as_ref()?.0.address));
+            buffers
+                .find(|it| (block.start..block.start + block.size).contains(it))
+                .unwrap_or(block.address)
+        };
         let reason = match self.heap.descriptor_at(address) {
             None if self.returned.iter().any(|span| span.contains(&address)) => BadFree::DoubleFree,
             None => BadFree::Foreign,
@@ -88,10 +104,15 @@ impl<B: Backend> State<B> {
                     Err(corruption) => return corruption.into(),
                     Ok(_) => BadFree::Foreign,
                 },
-                (_, BlockState::Idle | BlockState::Fenced | BlockState::Cached) => {
-                    BadFree::DoubleFree
-                }
-                _ if block.address != address => BadFree::Interior { block: block.address },
+                (
+                    _,
+                    BlockState::Idle
+                    | BlockState::Fenced
+                    | BlockState::Cached
+                    | BlockState::Poisoned
+                    | BlockState::Unmapped,
+                ) => BadFree::DoubleFree,
+                _ if start(&block) != address => BadFree::Interior { block: start(&block) },
                 (_, BlockState::Live) => BadFree::Owned,
                 _ => BadFree::DoubleFree,
             },

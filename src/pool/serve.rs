@@ -1,7 +1,7 @@
 //! The slow path of an allocation: what the pool tries, and in which order.
 
 use super::{
-    Error, OutOfMemory, Shortage,
+    Error,
     core::{Core, Request},
     grow::{Refusal, SMALL_STEP},
     state::Grant,
@@ -37,7 +37,7 @@ impl<B: Backend> Clone for Want<'_, B> {
 impl<B: Backend> Copy for Want<'_, B> {}
 
 impl<'a, B: Backend> Want<'a, B> {
-    fn plain(lane: &'a Lane<B>, request: Request, side: Side) -> Self {
+    pub fn plain(lane: &'a Lane<B>, request: Request, side: Side) -> Self {
         Self { request, source: lane, home: lane, side, is_alone: false, bypasses: false }
     }
 }
@@ -47,9 +47,8 @@ impl<B: Backend> Core<B> {
     #[inline(never)]
     pub fn serve(&self, lane: &Lane<B>, request: Request) -> Result<Grant<B>, Error> {
         let lane = lane.pool.local().map_or(lane, |local| local.redirected(lane));
-        let outcome = self.serve_quietly(lane, request);
-        self.report_damage(self.state.lock());
-        outcome
+        self.check_poison()?;
+        self.conclude(self.serve_quietly(lane, request))
     }
 
     fn serve_quietly(&self, lane: &Lane<B>, request: Request) -> Result<Grant<B>, Error> {
@@ -70,7 +69,8 @@ impl<B: Backend> Core<B> {
             }
             want.source = parent;
         } else {
-            want.bypasses = request.size >= lane.pool.thread_settings().bypass_from();
+            want.bypasses = self.config.checks.isolate
+                || request.size >= lane.pool.thread_settings().bypass_from();
             want.is_alone = want.bypasses || request.size >= self.config.huge_threshold;
         }
 
@@ -89,7 +89,7 @@ impl<B: Backend> Core<B> {
         let is_worth_shedding = |local: &Local<'_, B>| {
             local.cache_locked(&mut self.state.lock(), |cache, state| {
                 let small = state.heap.chunks().filter(|(_, it)| it.data.side == Side::Small);
-                let room = small.map(|(_, chunk)| chunk.len).sum::<usize>() / 4;
+                let room = small.map(|(_, chunk)| chunk.len - chunk.unmapped).sum::<usize>() / 4;
                 want.side == Side::Main || cache.bytes >= room.max(SMALL_STEP / 2)
             })
         };
@@ -110,6 +110,10 @@ impl<B: Backend> Core<B> {
             return Ok(grant);
         }
         if let Some(grant) = self.relieve(&want, may_release)? {
+            return Ok(grant);
+        }
+
+        if let Some(grant) = self.reclaim_from_busy(&want)? {
             return Ok(grant);
         }
 
@@ -141,7 +145,7 @@ impl<B: Backend> Core<B> {
 
     /// Damaged blocks on the way are set aside, for the caller to report.
     pub fn take_free_block(&self, want: &Want<'_, B>) -> Result<Option<Grant<B>>, Error> {
-        let (Request { size, align }, mut state) = (want.request, self.state.lock());
+        let (Request { size, align, .. }, mut state) = (want.request, self.state.lock());
         if state.holders >= MAX_BLOCKS {
             return Err(Error::TooManyBlocks);
         }
@@ -151,7 +155,7 @@ impl<B: Backend> Core<B> {
         state.heap.enter(want.source.heap_lane(want.side));
         loop {
             match state.heap.alloc(size, align) {
-                Ok(placed) => return Ok(Some(state.grant(want.home, placed, size))),
+                Ok(placed) => return Ok(Some(state.grant(want.home, placed, want.request))),
                 Err(Miss::NoFit) => return Ok(None),
                 Err(Miss::Corrupt(_)) => continue,
             }
@@ -167,17 +171,13 @@ impl<B: Backend> Core<B> {
     }
 
     /// Makes sure that one free block of `lane` holds `size` bytes.
-    pub fn reserve(&self, lane: &Lane<B>, size: usize) -> Result<(), Error> {
-        let want = Want::plain(lane, Request { size, align: 1 }, Side::Main);
-        let mut seals = self.growth.lock();
-        let may_release = self.source.backend.may_release(&lane.stream)?;
-        self.recycle_passed(may_release);
-        self.adopt_finished(&mut seals, lane);
-        let outcome = self.under_pressure(&want, may_release, |_| {
+    pub fn reserve(&self, lane: &Lane<B>, request: Request) -> Result<(), Error> {
+        let want = Want::plain(lane, request, Side::Main);
+        self.with_growth(&want, || {
             loop {
                 let mut state = self.state.lock();
                 state.heap.enter(lane.heap_lane(Side::Main));
-                if state.heap.can_hold(size) {
+                if state.heap.can_hold(request.size) {
                     // What was reserved is meant for every request.
                     state.small_side = Side::Main;
                     return Ok(());
@@ -185,10 +185,25 @@ impl<B: Backend> Core<B> {
                 drop(state);
                 self.grow(&want)?;
             }
+        })
+    }
+
+    /// Runs `attempt` under the growth lock, until it succeeds or no more memory can be found for it.
+    pub fn with_growth<T>(
+        &self,
+        want: &Want<'_, B>,
+        attempt: impl Fn() -> Result<T, Refusal>,
+    ) -> Result<T, Error> {
+        self.check_poison()?;
+        let mut seals = self.growth.lock();
+        let may_release = self.source.backend.may_release(&want.source.stream).map_err(Error::from);
+        let outcome = may_release.and_then(|may_release| {
+            self.recycle_passed(may_release);
+            self.adopt_finished(&mut seals, want.source);
+            self.under_pressure(want, may_release, |_| attempt())
         });
         drop(seals);
-        self.report_damage(self.state.lock());
-        outcome
+        self.conclude(outcome)
     }
 
     /// Repeats `attempt`, with ever dearer means of finding memory in between. It is told whether it
@@ -205,25 +220,34 @@ impl<B: Backend> Core<B> {
                 Ok(done) => return Ok(done),
                 Err(Refusal::Failed(error)) => return Err(error),
                 Err(Refusal::Hopeless(cause)) => (cause, None),
-                Err(Refusal::Short { cause, missing, growing }) => {
-                    (cause, Some((missing, growing)))
-                }
+                Err(Refusal::Short { cause, missing, spare }) => (cause, Some((missing, spare))),
             };
+            let is_hopeless = shortfall.is_none();
+            self.state.lock().news.pressed_by = Some(want.request.size);
             let could_be_here =
-                shortfall.is_some() || want.request.size <= self.state.lock().reserved.now();
+                !is_hopeless || want.request.size <= self.state.lock().reserved.now();
             match (failures, shortfall) {
                 (0, _) if could_be_here => self.drain_caches(),
                 (1, _) => self.gather(want.source)?,
-                (2.., Some((missing, growing))) if !has_returned_all => {
-                    let mut returned = self.return_idle(want.source, missing, growing)?;
-                    if returned == 0 && growing.is_some() && cause == Shortage::Limit {
-                        // Without the range's free end, a chunk of less than whole pages may fit.
+                (2.., Some((missing, spare))) if !has_returned_all => {
+                    let has_spared = spare.is_some();
+                    let mut returned = self.return_idle(want.source, missing, spare)?;
+                    if returned == 0 && has_spared {
+                        // A spared piece may be larger than the request needs. And without those
+                        // pages, a chunk of less than whole pages may fit.
                         returned = self.return_idle(want.source, missing, None)?;
                     }
                     // Even with nothing returned, one more try sees what was freed meanwhile.
                     has_returned_all = returned == 0;
                 }
-                _ => return Err(self.out_of_memory(want.request, cause)),
+                _ => {
+                    return Err(self.out_of_memory(
+                        want.request.size,
+                        cause,
+                        is_hopeless,
+                        may_release,
+                    ));
+                }
             }
         }
         unreachable!("each round returns memory, of which there is only so much")
@@ -231,17 +255,5 @@ impl<B: Backend> Core<B> {
 
     pub fn drain_caches(&self) {
         self.state.lock().each_cache(|cache, state| _ = cache.drain(state));
-    }
-
-    fn out_of_memory(&self, request: Request, cause: Shortage) -> Error {
-        let stats = self.state.lock().stats(0);
-        Error::OutOfMemory(Box::new(OutOfMemory {
-            requested: request.size,
-            cause,
-            limit: self.config.limit,
-            live_bytes: stats.live_bytes,
-            reserved_bytes: stats.reserved_bytes,
-            largest_free_block: stats.largest_free_block,
-        }))
     }
 }

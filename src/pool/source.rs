@@ -9,14 +9,35 @@ use std::sync::{
 pub(super) struct Source<B> {
     pub backend: B,
     calls: AtomicU64,
+    /// Chunks come from `allocate_exact`.
+    pub is_exact: bool,
 }
 
 /// A region that came from the pool's own backend. Buffers point at its handle, so it stays put.
 pub(super) type Owned<B> = Arc<Region<<B as Backend>::Handle>>;
 
 impl<B: Backend> Source<B> {
-    pub fn new(backend: B) -> Self {
-        Self { backend, calls: AtomicU64::new(0) }
+    pub fn new(backend: B, is_exact: bool) -> Self {
+        Self { backend, calls: AtomicU64::new(0), is_exact }
+    }
+
+    pub fn allocate(&self, size: usize) -> Result<Region<B::Handle>, BackendError> {
+        if self.is_exact {
+            self.counted().allocate_exact(size)
+        } else {
+            self.counted().allocate(size)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for `Backend::release`, with a region from `allocate`.
+    pub unsafe fn release(&self, region: &Region<B::Handle>) -> Result<(), BackendError> {
+        let backend = self.counted();
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.is_exact { backend.release_exact(region) } else { backend.release(region) }
+        }
     }
 
     pub fn calls(&self) -> u64 {

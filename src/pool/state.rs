@@ -2,6 +2,11 @@
 
 use super::{
     Stats,
+    core::Request,
+    limit::Cap,
+    mappings::Mappings,
+    notes::Notes,
+    outcome::News,
     source::Owned,
     stats::{Gauge, Load},
     streams::{Bursts, Fenced, Lane, LaneEntry, Side},
@@ -9,7 +14,7 @@ use super::{
 };
 use crate::{
     arena::{Heap, Placed, broken},
-    backend::{Backend, StoreChoice},
+    backend::{Backend, BackendError, StoreChoice},
     block::{Corruption, Record, Store, Tag},
 };
 use std::{collections::VecDeque, ops::Range, ptr::NonNull, sync::Arc};
@@ -21,8 +26,23 @@ pub(super) type IdOf<B> = <StoreOf<B> as Store>::Id;
 pub(super) struct Backing<B: Backend> {
     pub region: Owned<B>,
     pub side: Side,
-    /// In a range, the sizes of its mappings from left to right.
-    pub pieces: Vec<usize>,
+    /// Set in a range.
+    pub mappings: Option<Mappings>,
+}
+
+impl<B: Backend> Backing<B> {
+    pub fn mapped_end(&self) -> usize {
+        self.mappings.as_ref().map_or(self.region.address + self.region.size, Mappings::end)
+    }
+
+    /// Forgets the mappings of a range that is mapped from its start with no holes, and returns them.
+    pub fn take_mappings(&mut self) -> Vec<Range<usize>> {
+        let span = self.region.address..self.mapped_end();
+        self.mappings
+            .as_mut()
+            .filter(|_| !span.is_empty())
+            .map_or_else(Vec::new, |it| it.remove(span))
+    }
 }
 
 /// The handle of a block that is not free, which reaches its descriptor without the lock.
@@ -63,6 +83,17 @@ pub(super) struct Grant<B: Backend> {
     pub address: usize,
 }
 
+// SAFETY: `home` acts as an `Arc` of a lane, which is `Send` and `Sync`, as the other fields are.
+unsafe impl<B: Backend> Send for Grant<B> {}
+
+impl<B: Backend> Clone for Grant<B> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<B: Backend> Copy for Grant<B> {}
+
 pub(super) struct State<B: Backend> {
     pub heap: Heap<StoreOf<B>, Backing<B>>,
     /// One for each buffer, raw block and cached block, and one for all `Pool` values together.
@@ -70,6 +101,14 @@ pub(super) struct State<B: Backend> {
     pub holders: usize,
     pub load: Load,
     pub reserved: Gauge,
+    /// Changed only under the growth lock too.
+    pub cap: Cap,
+    pub notes: Notes<B>,
+    pub quarantined_bytes: usize,
+    pub news: News,
+    /// How the device was lost. The flag says the same, for the fast path.
+    pub failure: Option<BackendError>,
+    pub is_poisoned: bool,
     /// Where small requests look first.
     pub small_side: Side,
     pub lanes: Vec<Option<LaneEntry<B>>>,
@@ -96,12 +135,18 @@ pub(super) struct State<B: Backend> {
 }
 
 impl<B: Backend> State<B> {
-    pub fn new(heap: Heap<StoreOf<B>, Backing<B>>, small_side: Side) -> Self {
+    pub fn new(heap: Heap<StoreOf<B>, Backing<B>>, small_side: Side, cap: Cap) -> Self {
         Self {
             heap,
             holders: 1,
             load: Load::default(),
             reserved: Gauge::default(),
+            cap,
+            notes: Notes::<B>::default(),
+            quarantined_bytes: 0,
+            news: News::default(),
+            failure: None,
+            is_poisoned: false,
             small_side,
             lanes: Vec::new(),
             transit: None,
@@ -121,15 +166,24 @@ impl<B: Backend> State<B> {
 
     /// Counts a block that the heap has just handed out.
     #[inline(always)]
-    pub fn grant(&mut self, home: &Lane<B>, placed: Placed<IdOf<B>>, requested: usize) -> Grant<B> {
+    pub fn grant(&mut self, home: &Lane<B>, placed: Placed<IdOf<B>>, request: Request) -> Grant<B> {
         self.holders += 1;
         home.count_holder(1);
-        self.load.add(placed.size, requested);
-        Grant {
-            home: home.into(),
-            block: Held { record: placed.record, tag: placed.tag, id: placed.id },
-            address: placed.address,
-        }
+        self.load.add(placed.size, request.size);
+        let block = Held { record: placed.record, tag: placed.tag, id: placed.id };
+        // SAFETY: the block is live.
+        unsafe { block.record() }.set_site(request.site);
+        Grant { home: home.into(), block, address: placed.address }
+    }
+
+    pub fn count_taken(&mut self, bytes: usize) {
+        self.reserved.add(bytes);
+        self.news.taken += bytes;
+    }
+
+    pub fn count_returned(&mut self, bytes: usize) {
+        self.reserved.sub(bytes);
+        self.news.returned += bytes;
     }
 
     #[inline(always)]
@@ -164,31 +218,38 @@ impl<B: Backend> State<B> {
         self.returned.push_back(addresses);
     }
 
-    pub fn stats(&mut self, backend_calls: u64) -> Stats {
-        self.frozen(|state, cached_bytes| {
-            let Self { heap, load, reserved, fenced_bytes, lanes, .. } = state;
-            let lost_bytes = heap.lost_bytes() + state.lost_bytes;
-            let is_shared =
-                |lane: usize| lanes[lane / 2].as_ref().is_some_and(|it| !it.is_held_by_graphs());
-            Stats {
-                live_blocks: load.blocks as usize,
-                live_bytes: load.live.now(),
-                requested_bytes: load.requested.now(),
-                reserved_bytes: reserved.now(),
-                idle_bytes: reserved.now() - load.live.now() - fenced_bytes - lost_bytes,
-                cached_bytes,
-                fenced_bytes: *fenced_bytes,
-                lost_bytes,
-                peak_live_bytes: load.live.peak().min(reserved.peak()),
-                peak_requested_bytes: load.requested.peak().min(reserved.peak()),
-                peak_reserved_bytes: reserved.peak(),
-                largest_free_block: heap.largest_free(is_shared),
-                chunks: heap.chunks().count(),
-                backend_calls,
-                metadata_bytes: heap.metadata_bytes(),
-                corrupt_blocks: heap.damaged_blocks(),
-            }
-        })
+    /// The thread caches are frozen, and hold `cached_bytes`. Backend calls are left out.
+    pub fn stats(&self, cached_bytes: usize) -> Stats {
+        let Self { heap, load, reserved, fenced_bytes, quarantined_bytes, lanes, .. } = self;
+        let lost_bytes = heap.lost_bytes() + self.lost_bytes;
+        let mappings = heap.chunks().filter_map(|(_, chunk)| chunk.data.mappings.as_ref());
+        let is_shared =
+            |lane: usize| lanes[lane / 2].as_ref().is_some_and(|it| !it.is_held_by_graphs());
+        Stats {
+            live_blocks: load.blocks as usize,
+            live_bytes: load.live.now(),
+            requested_bytes: load.requested.now(),
+            reserved_bytes: reserved.now(),
+            idle_bytes: reserved.now()
+                - load.live.now()
+                - fenced_bytes
+                - quarantined_bytes
+                - lost_bytes,
+            quarantined_bytes: *quarantined_bytes,
+            cached_bytes,
+            fenced_bytes: *fenced_bytes,
+            lost_bytes,
+            peak_live_bytes: load.live.peak().min(reserved.peak()),
+            peak_requested_bytes: load.requested.peak().min(reserved.peak()),
+            peak_reserved_bytes: reserved.peak(),
+            largest_free_block: heap.largest_free(is_shared),
+            chunks: heap.chunks().count(),
+            backend_calls: 0,
+            metadata_bytes: heap.metadata_bytes()
+                + self.notes.allocation_size()
+                + mappings.map(Mappings::heap_bytes).sum::<usize>(),
+            corrupt_blocks: heap.damaged_blocks(),
+        }
     }
 
     pub fn check(&mut self) -> Result<(), Corruption> {
@@ -202,7 +263,9 @@ impl<B: Backend> State<B> {
                 return Err(broken("the cached blocks are miscounted"));
             }
             // Less is fine: memory leaves the heap before the backend is called, and is counted after.
-            if heap.chunks().map(|(_, chunk)| chunk.len).sum::<usize>() > reserved.now() {
+            if heap.chunks().map(|(_, chunk)| chunk.len - chunk.unmapped).sum::<usize>()
+                > reserved.now()
+            {
                 return Err(broken("the chunks hold more than is reserved"));
             }
             Ok(())

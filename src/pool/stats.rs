@@ -2,7 +2,7 @@
 
 /// A pool's figures at one moment. Sizes are in bytes.
 ///
-/// `reserved_bytes` is the sum of the live, idle, fenced and lost bytes. The figures are exact
+/// `reserved_bytes` is the sum of the live, idle, fenced, quarantined and lost bytes. The figures are exact
 /// whenever no other thread is in a call. Threads count what their caches serve by themselves, so
 /// where several allocate, the peaks of live and requested bytes can be off by what those hold.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -12,7 +12,7 @@ pub struct Stats {
     pub live_blocks: usize,
     /// What they take, with rounding and inline descriptors.
     pub live_bytes: usize,
-    /// What was asked for them.
+    /// What was asked for them, and any red zones.
     pub requested_bytes: usize,
     /// What the pool holds from the backend. The limit caps this.
     pub reserved_bytes: usize,
@@ -22,6 +22,8 @@ pub struct Stats {
     pub cached_bytes: usize,
     /// Freed blocks that wait for the device: those used on other streams, and huge ones.
     pub fenced_bytes: usize,
+    /// Freed blocks that checked mode keeps, to catch writes to them.
+    pub quarantined_bytes: usize,
     /// Free blocks that corruption has put out of use. A damaged live block stays counted as live.
     pub lost_bytes: usize,
     /// The most `live_bytes` since the pool was built or its peaks were reset.
@@ -103,6 +105,13 @@ impl Load {
         self.blocks -= 1;
         self.live.sub(size);
         self.requested.sub(requested);
+    }
+
+    /// Undoes a `sub` for a moment, with no mark on the peaks.
+    pub fn restore(&mut self, size: usize, requested: usize) {
+        self.blocks += 1;
+        self.live.now += size as isize;
+        self.requested.now += requested as isize;
     }
 
     #[inline(always)]

@@ -3,13 +3,16 @@
 //! This is for an allocator's callers, who vouch for each address. `free_raw` trusts nobody, and so
 //! has to use the map.
 
-use super::{Pool, allocation::Allocation, state::Held};
+use super::{Error, Pool, Uninit, allocation::Allocation, state::Held};
 use crate::{
     arena::MAX_REQUEST,
     backend::Host,
     block::{BlockKind, BlockState, Corruption, Fault, InlineStore, Record, Store, Tag},
 };
-use std::ptr::{self, NonNull};
+use std::{
+    mem::ManuallyDrop,
+    ptr::{self, NonNull},
+};
 
 /// The tag is not verified yet, so its kind and its state need not agree.
 fn is_live(tag: Tag) -> bool {
@@ -17,9 +20,20 @@ fn is_live(tag: Tag) -> bool {
 }
 
 impl Pool<Host> {
+    /// A descriptor then does not stand right before its buffer, so blocks go through the map.
+    fn has_red_zones(&self) -> bool {
+        self.core().config.checks.red_zones
+    }
+
+    /// Gives up a buffer that has bytes, for its address.
+    #[inline]
+    pub(crate) fn disown(&self, buffer: Uninit<u8>) -> usize {
+        if self.has_red_zones() { buffer.into_raw() } else { ManuallyDrop::new(buffer).address() }
+    }
+
     /// # Safety
     ///
-    /// `address` is that of a buffer of this pool which has bytes and was forgotten.
+    /// `address` is that of a buffer of this pool which was disowned.
     unsafe fn held_at(&self, address: usize) -> Held<Host> {
         let id = address - InlineStore::HEADER;
         // SAFETY: the caller's promise; a descriptor stands before each payload.
@@ -34,6 +48,13 @@ impl Pool<Host> {
     /// As for `held_at`, and the block is not used again.
     #[inline]
     pub(crate) unsafe fn free_unowned(&self, address: usize) {
+        if self.has_red_zones() {
+            // SAFETY: the caller's promise. Anything else that goes wrong has been reported.
+            if let Err(Error::BadFree { .. }) = unsafe { self.free_raw(address) } {
+                self.core().report(&Corruption { address, fault: Fault::DoubleFree });
+            }
+            return;
+        }
         // SAFETY: the caller's promise.
         let mut block = unsafe { self.held_at(address) };
         if !is_live(block.tag) {
@@ -56,9 +77,12 @@ impl Pool<Host> {
     ///
     /// As for `held_at`, and the caller owns the block.
     pub(crate) unsafe fn resize_unowned(&self, address: usize, size: usize) -> bool {
+        if self.has_red_zones() {
+            return false;
+        }
         // SAFETY: the caller's promise.
         let Held { id, tag, .. } = unsafe { self.held_at(address) };
-        if !is_live(tag) || !tag.is(BlockKind::Arena) || size > MAX_REQUEST {
+        if !is_live(tag) || !tag.is_plain() || size > MAX_REQUEST {
             return false;
         }
         let (local, mut state) = (self.lane.pool.local(), self.core().state.lock());

@@ -104,12 +104,10 @@ fn trim_returns_only_what_is_idle<B: Backend>(rig: &Rig<B>) {
     let [first, second, third] = [2 * MIB; 3].map(|it| pool.alloc_bytes(rig.filling(it)).unwrap());
     assert_eq!(pool.trim(), Ok(0));
     drop((first, third));
-    // A range gives up only its end.
-    let idle = if rig.growth == Growth::Range { 2 * MIB } else { 4 * MIB };
-    assert_eq!(pool.trim(), Ok(idle));
-    assert_eq!(audit(&pool).reserved_bytes, 6 * MIB - idle);
+    assert_eq!(pool.trim(), Ok(4 * MIB));
+    assert_eq!(audit(&pool).reserved_bytes, 2 * MIB);
     drop(second);
-    assert_eq!([pool.trim(), pool.trim()], [Ok(6 * MIB - idle), Ok(0)]);
+    assert_eq!([pool.trim(), pool.trim()], [Ok(2 * MIB), Ok(0)]);
     assert_eq!(audit(&pool).chunks, 0);
     assert_holds(&pool.alloc_from_slice(&[1u8]).unwrap(), &[1]);
 }

@@ -32,7 +32,7 @@ fn a_refusal_describes_the_pool<B: Backend>(rig: &Rig<B>) {
     assert_eq!((refused.requested, refused.live_bytes), (MIB, 3 * MIB / 2));
     assert_eq!(refused.reserved_bytes, audit(&pool).reserved_bytes);
     assert_eq!(refused.largest_free_block, audit(&pool).largest_free_block);
-    let message = "out of memory: 1.00 MiB would pass the limit of 2.00 MiB (1.50 MiB live, ";
+    let message = "out of memory: 1.00 MiB would pass the limit of 2.00 MiB\n";
     assert!(refused.to_string().starts_with(message), "{refused}");
     assert_eq!(refusal(pool.reserve(MIB)).cause, Shortage::Limit);
 }

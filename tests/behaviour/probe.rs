@@ -20,6 +20,8 @@ pub struct Ledger {
     pub regions: Vec<(usize, usize)>,
     /// More than this is refused, as by a device that other programs have filled.
     pub capacity: Option<usize>,
+    /// The part of `capacity` that other allocators hold.
+    pub held_by_others: usize,
     /// The calls that fail, by their numbers.
     pub fault: Option<(RangeInclusive<u64>, BackendError)>,
     /// Every buffer seems to have uses off its home stream, whose ends cannot be told.
@@ -33,6 +35,10 @@ pub struct Ledger {
 }
 
 impl Ledger {
+    fn free_and_total(&self) -> Option<(usize, usize)> {
+        self.capacity.map(|all| (all.saturating_sub(self.reserved + self.held_by_others), all))
+    }
+
     /// Makes the `k`-th call from now fail; 1 is the next one.
     pub fn fail_call(&mut self, k: u64, error: BackendError) {
         self.fault = Some((self.calls + k..=self.calls + k, error));
@@ -83,7 +89,7 @@ impl<B: Backend> Probe<B> {
     fn take<T>(&self, size: usize, take: impl FnOnce(&B) -> Outcome<T>) -> Outcome<T> {
         let inner = self.memory_call(size)?;
         let mut ledger = self.ledger.lock();
-        if ledger.capacity.is_some_and(|capacity| ledger.reserved + size > capacity) {
+        if ledger.free_and_total().is_some_and(|(free, _)| size > free) {
             return Err(BackendError::OutOfMemory);
         }
         let taken = take(inner)?;
@@ -134,6 +140,20 @@ unsafe impl<B: Backend> Backend for Probe<B> {
         self.give(region.size, release).map(|()| self.close(region))
     }
 
+    fn allocate_exact(&self, size: usize) -> Outcome<Region<B::Handle>> {
+        self.take(size, |inner| inner.allocate_exact(size)).inspect(|region| self.open(region))
+    }
+
+    unsafe fn release_exact(&self, region: &Region<B::Handle>) -> Outcome {
+        // SAFETY: the caller's promise.
+        let release = |inner: &B| unsafe { inner.release_exact(region) };
+        self.give(region.size, release).map(|()| self.close(region))
+    }
+
+    fn free_and_total(&self) -> Option<(usize, usize)> {
+        self.ledger.lock().free_and_total().or_else(|| self.inner.free_and_total())
+    }
+
     fn reserve_range(&self, size: usize) -> Outcome<Region<B::Handle>> {
         self.memory_call(size)?.reserve_range(size).inspect(|range| self.open(range))
     }
@@ -156,6 +176,11 @@ unsafe impl<B: Backend> Backend for Probe<B> {
     unsafe fn zero(&self, target: Span<'_, Self>) -> Outcome {
         // SAFETY: the caller's promise.
         unsafe { self.call()?.zero(inner(target)) }
+    }
+
+    unsafe fn fill(&self, target: Span<'_, Self>, value: u8) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe { self.call()?.fill(inner(target), value) }
     }
 
     unsafe fn write(&self, target: Span<'_, Self>, source: &[u8]) -> Outcome {
@@ -194,6 +219,10 @@ unsafe impl<B: Backend> Backend for Probe<B> {
         self.call()?.wait(fence)
     }
 
+    fn synchronize(&self) -> Outcome {
+        self.call()?.synchronize()
+    }
+
     fn follow(&self, stream: &B::Stream, fence: &B::Fence) -> Outcome {
         self.call()?.follow(stream, fence)
     }
@@ -214,8 +243,8 @@ unsafe impl<B: Backend> Backend for Probe<B> {
         !self.ledger.lock().loses_track_of_uses && self.inner.is_unused(usage)
     }
 
-    fn note_use(&self, usage: &B::Usage, stream: &B::Stream) -> Outcome {
-        self.call()?.note_use(usage, stream)
+    fn note_use(&self, usage: &B::Usage, home: &B::Stream, stream: &B::Stream) -> Outcome {
+        self.call()?.note_use(usage, home, stream)
     }
 
     fn fences_of(&self, usage: &B::Usage) -> Outcome<Vec<(u64, B::Fence)>> {

@@ -168,11 +168,11 @@ pub fn ledger<B: Backend>(pool: &Pool<Probe<B>>) -> MutexGuard<'_, Ledger> {
 #[track_caller]
 pub fn audit<B: Backend>(pool: &Pool<Probe<B>>) -> Stats {
     pool.check().unwrap();
-    let (stats, ledger) = (pool.stats(), ledger(pool));
+    let (stats, limit, ledger) = (pool.stats(), pool.limit(), ledger(pool));
     assert_eq!(stats.reserved_bytes, ledger.reserved, "reserved bytes");
     assert_eq!(stats.backend_calls, ledger.memory_calls, "backend calls");
     assert_eq!(stats.chunks, ledger.regions.len(), "chunks");
-    assert!(ledger.peak_reserved <= pool.limit().unwrap_or(usize::MAX), "the limit was passed");
+    assert!(ledger.peak_reserved <= limit.unwrap_or(usize::MAX), "the limit was passed");
     stats
 }
 

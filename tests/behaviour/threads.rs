@@ -80,9 +80,9 @@ fn racing_requests_never_pass_the_limit<B: Backend>(rig: &Rig<B>) {
 }
 
 fn a_slow_backend_call_does_not_hold_up_the_fast_path<B: Backend>(rig: &Rig<B>) {
-    let pool = rig.pool_with(|pool| pool.huge_threshold(8 * MIB));
-    // Leaves a hole that no trim can take.
-    let [hole, _anchor] = [200 * KIB, 1].map(|size| pool.alloc_bytes(size).unwrap());
+    let pool = rig.pool_with(|pool| pool.huge_threshold(8 * MIB).cached_size_limit(256));
+    // Leaves a hole that no trim can take, since it is less than a page.
+    let [hole, _anchor] = [3 * KIB, 1].map(|size| pool.alloc_bytes(size).unwrap());
     drop(hole);
     let grown = beside_fast_path(&pool, || pool.alloc_bytes(4 * MIB).unwrap());
     let huge = beside_fast_path(&pool, || pool.alloc_bytes(8 * MIB).unwrap());
@@ -112,7 +112,7 @@ fn beside_fast_path<B: Backend, T: Send>(
         let slow = scope.spawn(slow);
         entered.recv_timeout(PATIENCE).expect("the backend is called");
         // One through the thread's cache, and one under the pool's lock.
-        drop([KIB, 100 * KIB].map(|size| pool.alloc_bytes(size).unwrap()));
+        drop([100, KIB].map(|size| pool.alloc_bytes(size).unwrap()));
         pool.check().unwrap();
         resume.send(()).unwrap();
         slow.join().unwrap()

@@ -3,7 +3,7 @@
 use crate::rig::*;
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
 use device_buddy::{
-    Buffer, Error, Pool,
+    Buffer, Error, Pool, Reason,
     backend::{BackendError, Cuda},
     interop::cudarc::{Capture, Graph, OnStream},
 };
@@ -217,20 +217,28 @@ fn another_stream_takes_blocks_of_the_one_that_is_captured() {
 
 #[test]
 fn running_out_in_a_capture_returns_nothing_and_leaves_it_valid() {
+    GROWTHS.into_iter().for_each(run_out_in_a_capture);
+}
+
+fn run_out_in_a_capture(growth: device_buddy::Growth) {
     let Some(gpu) = Gpu::acquire_stand_in() else { return };
     let driver = gpu.stand_in().unwrap();
     driver.set_memory(0, 64 * MIB);
-    let builder = builder_on(&context().new_stream().unwrap()).growth(device_buddy::Growth::Chunks);
+    let builder = builder_on(&context().new_stream().unwrap()).growth(growth);
     let pool = builder.build().unwrap();
-    drop(pool.alloc_zeroed::<u8>(32 * MIB).unwrap());
+    // The anchor keeps a range from growing onto the idle bytes.
+    let (idle, _anchor) = (pool.alloc_zeroed::<u8>(32 * MIB).unwrap(), filled(&pool, 0.0));
+    drop(idle);
     let waits = driver.host_waits();
     let (mut graph, ()) = capture(&pool, |_| {
-        assert!(matches!(pool.alloc_bytes(48 * MIB), Err(Error::OutOfMemory(_))));
+        let refused = pool.alloc_bytes(48 * MIB);
+        assert!(matches!(refused, Err(Error::OutOfMemory(it)) if it.reason == Reason::Capturing));
         assert_eq!(pool.trim(), Err(CAPTURING));
         assert_eq!(pool.alloc_from_slice(&[1u8]).err(), Some(CAPTURING));
         Ok(())
     });
-    assert_eq!((driver.calls_to("cuMemFree"), driver.host_waits()), (0, waits));
+    let returns = driver.calls_to("cuMemFree") + driver.calls_to("cuMemUnmap");
+    assert_eq!((returns, driver.host_waits()), (0, waits));
     launch(&mut graph);
     drop(graph);
     pool.alloc_bytes(48 * MIB).unwrap();

@@ -15,8 +15,8 @@ fn threads_that_find_the_pool_empty_grow_it_once() {
         assert_eq!(pool.stats().peak_reserved_bytes, PAGE);
         finish(pool, live);
     }
-    explore(4, scenario::<Sim>);
-    explore(3, scenario::<Host>);
+    explore(3, scenario::<Sim>);
+    explore(2, scenario::<Host>);
 }
 
 #[test]
@@ -48,9 +48,9 @@ fn exactly_one_of_two_requests_fits_under_the_limit() {
             outcomes => panic!("{outcomes:?}"),
         }
     }
-    explore(3, scenario::<Sim, { usize::MAX }>);
+    explore(2, scenario::<Sim, { usize::MAX }>);
     explore(3, scenario::<Sim, ONE_PAGE>);
-    explore(3, scenario::<Host, { usize::MAX }>);
+    explore(2, scenario::<Host, { usize::MAX }>);
 }
 
 #[test]

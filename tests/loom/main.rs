@@ -11,8 +11,10 @@
 
 mod caches;
 mod exit;
+mod growable;
 mod growth;
 mod handover;
+mod limits;
 mod ownership;
 mod rig;
 mod wipe;

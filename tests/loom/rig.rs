@@ -73,7 +73,8 @@ pub fn finish<B: Subject>(pool: Pool<Watched<B>>, live: Vec<Bytes<B>>) {
     assert_eq!(stats.live_blocks, live.len());
     assert_eq!(stats.reserved_bytes, ledger.books().reserved);
     assert_eq!(stats.backend_calls, ledger.books().memory_calls);
-    assert!(ledger.books().peak <= pool.limit().unwrap_or(usize::MAX), "the limit was passed");
+    let limit = pool.limit().unwrap_or(usize::MAX);
+    assert!(ledger.books().peak_under_limit <= limit, "the limit was passed");
 
     drop(live);
     pool.trim().unwrap();

@@ -12,14 +12,18 @@
 //! - Every statistic is the model's. Reserved bytes are the backend's, and never pass the limit.
 //! - The pool does not grow while a free block on the request's side holds it.
 //! - The cache takes exactly the blocks that it should, and serves the latest again with no call.
-//! - It is out of memory only if returning all idle memory would not have helped.
-//! - `trim` returns all that can be returned, and a free never blocks.
+//! - It is out of memory only if returning every wholly free piece would not have helped.
+//! - Nothing is unmapped under a live block, and nothing at all without pressure or a trim.
+//! - `trim` returns all that can be returned, `trim_to` no more than it must, and a free never blocks.
+//! - A limit is refused only if it is below what cannot be returned.
+//! - A growable buffer keeps its address and contents, gains zeros, and holds only the pages in use.
 //! - `free_raw` refuses every bad address, for the right reason.
 //! - The last buffer or clone returns everything, unless device work could not be ordered.
 //!
 //! **Several stalled streams** and threads, with per-thread streams, against vector clocks:
 //! - Bytes reach a stream only after all earlier work on them, and the backend only once the host
-//!   has seen that work end. None go back during a capture.
+//!   has seen that work end, a growable buffer's too. None go back during a capture, from under a
+//!   live block, or for a request that had room to grow.
 //! - What is freed at home is reusable there with no call; what others are done with, before growth.
 //! - Nothing is stranded: a refusal means that neither merging nor returning memory would help.
 //! - The host blocks only for a trim, to make room, or to keep huge blocks from piling up.

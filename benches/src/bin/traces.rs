@@ -31,6 +31,7 @@ fn main() -> Outcome {
     let mean = print_table(workloads.iter().map(|workload| &*workload.name), &races);
     mean.print_ratio("Arena", "offset-allocator");
     mean.print_ratio("Pool on Sim", "offset-allocator in a Mutex");
+    mean.print_ratio("Pool on Host, red zones", "Pool on Host");
     mean.print_ratio("mimalloc", "Pool on Host");
     mean.print_ratio("system allocator", "Pool on Host");
     Ok(())
@@ -79,6 +80,8 @@ fn race(workload: &Workload) -> Outcome<Times> {
     race.enter("offset-allocator in a Mutex", play(&locked, workload));
     race.enter("Pool on Sim, freed by address", play(ByAddress(sim()?), workload));
     race.enter("Pool on Host", play(Pool::builder(Host::new()).build()?, workload));
+    let checked = Pool::builder(Host::new()).red_zones(true).build()?;
+    race.enter("Pool on Host, red zones", play(checked, workload));
     race.enter("rlsf", play(Rlsf::new(SPAN), workload));
     race.enter("range-alloc", play(range_alloc::RangeAllocator::new(0..SPAN), workload));
     race.enter("buddy_system_allocator", play(buddy_system(), workload));

@@ -122,5 +122,5 @@ fn properties(mapper: &Mapper) -> Result<Properties, BackendError> {
         span: capacity.saturating_mul(2),
         piece: DEVICE_PIECE.checked_next_multiple_of(page),
     });
-    Ok(Properties { capacity, ranges, ..Properties::new(256) })
+    Ok(Properties { capacity, ranges, has_exact_sizes: true, ..Properties::new(256) })
 }

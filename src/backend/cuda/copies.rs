@@ -55,16 +55,16 @@ fn queue_and_wait(
 /// # Safety
 ///
 /// The caller has `target` exclusively.
-pub unsafe fn zero(target: Span<'_, Cuda>) -> Result<(), BackendError> {
+pub unsafe fn fill(target: Span<'_, Cuda>, value: u8) -> Result<(), BackendError> {
     // SAFETY: the span is live and the caller's alone.
     queue(&target, Access::Write, |to, stream| unsafe {
-        call!(cuMemsetD8Async(to, 0, target.size, stream.raw()))
+        call!(cuMemsetD8Async(to, value, target.size, stream.raw()))
     })
 }
 
 /// # Safety
 ///
-/// As for `zero`, and `source` is as long.
+/// As for `fill`, and `source` is as long.
 pub unsafe fn write(target: Span<'_, Cuda>, source: &[u8]) -> Result<(), BackendError> {
     // SAFETY: the caller's promise; `source` is borrowed until the copy has ended.
     queue_and_wait(&target, Access::Write, |to, stream| unsafe {

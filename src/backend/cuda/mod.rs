@@ -85,6 +85,13 @@ unsafe impl Backend for Cuda {
         self.run(|| unsafe { call!(cuMemFree_v2(region.address as u64)) })
     }
 
+    fn free_and_total(&self) -> Option<(usize, usize)> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the call writes two sizes.
+        self.run(|| unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }).ok()?;
+        Some((free, total))
+    }
+
     fn reserve_range(&self, size: usize) -> Result<Region<()>, BackendError> {
         let page = self.properties.ranges.ok_or(super::NO_RANGES)?.page;
         // SAFETY: the call writes one address.
@@ -120,7 +127,12 @@ unsafe impl Backend for Cuda {
 
     unsafe fn zero(&self, target: Span<'_, Self>) -> Result<(), BackendError> {
         // SAFETY: the caller's promise.
-        unsafe { copies::zero(target) }
+        unsafe { copies::fill(target, 0) }
+    }
+
+    unsafe fn fill(&self, target: Span<'_, Self>, value: u8) -> Result<(), BackendError> {
+        // SAFETY: the caller's promise.
+        unsafe { copies::fill(target, value) }
     }
 
     unsafe fn write(&self, target: Span<'_, Self>, source: &[u8]) -> Result<(), BackendError> {
@@ -158,6 +170,11 @@ unsafe impl Backend for Cuda {
         fence.event()?.synchronize()
     }
 
+    fn synchronize(&self) -> Result<(), BackendError> {
+        self.home.stream.refuse_capture()?;
+        capture::synchronize_unless_running(self.home.stream.context)
+    }
+
     fn follow(&self, queue: &CudaQueue, fence: &Fence) -> Result<(), BackendError> {
         queue.stream.follow_event(fence.event()?)
     }
@@ -188,8 +205,13 @@ unsafe impl Backend for Cuda {
         usage.is_empty()
     }
 
-    fn note_use(&self, usage: &Usage, queue: &CudaQueue) -> Result<(), BackendError> {
-        usage.note_past(queue)
+    fn note_use(
+        &self,
+        usage: &Usage,
+        home: &CudaQueue,
+        queue: &CudaQueue,
+    ) -> Result<(), BackendError> {
+        usage.note_past(home, queue)
     }
 
     fn fences_of(&self, usage: &Usage) -> Result<Vec<(u64, Fence)>, BackendError> {

@@ -57,7 +57,7 @@ unsafe impl Backend for Pinned {
     type Usage = Usage;
 
     fn properties(&self) -> Properties {
-        Properties { granularity: 4096, ..Properties::new(64) }
+        Properties { granularity: 4096, has_exact_sizes: true, ..Properties::new(64) }
     }
 
     fn allocate(&self, size: usize) -> Result<Region<()>, BackendError> {
@@ -74,8 +74,13 @@ unsafe impl Backend for Pinned {
     }
 
     unsafe fn zero(&self, target: Span<'_, Self>) -> Result<(), BackendError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.fill(target, 0) }
+    }
+
+    unsafe fn fill(&self, target: Span<'_, Self>, value: u8) -> Result<(), BackendError> {
         // SAFETY: the caller has these bytes exclusively.
-        unsafe { on_host(&target, Access::Write)?.write_bytes(0, target.size) };
+        unsafe { on_host(&target, Access::Write)?.write_bytes(value, target.size) };
         Ok(())
     }
 
@@ -116,6 +121,10 @@ unsafe impl Backend for Pinned {
 
     fn wait(&self, fence: &Fence) -> Result<(), BackendError> {
         fence.event()?.synchronize()
+    }
+
+    fn synchronize(&self) -> Result<(), BackendError> {
+        capture::synchronize_unless_running(Context::of(&self.0))
     }
 
     fn may_release(&self, (): &()) -> Result<bool, BackendError> {

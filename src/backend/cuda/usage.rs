@@ -191,10 +191,14 @@ impl Usage {
     }
 
     /// Notes work that is already on `queue`, and may have written.
-    pub(super) fn note_past(&self, queue: &CudaQueue) -> Result<(), BackendError> {
+    pub(super) fn note_past(
+        &self,
+        home: &CudaQueue,
+        queue: &CudaQueue,
+    ) -> Result<(), BackendError> {
         let stream = queue.stream;
         if let Some(launches) = capture::launches_of(stream) {
-            self.join_graph(&launches, None, Access::Write, true);
+            self.join_graph(&launches, Some(home), Access::Write, true);
             return Ok(());
         }
         stream.refuse_capture()?;

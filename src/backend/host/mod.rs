@@ -5,7 +5,13 @@
 mod os;
 
 use super::{Backend, BackendError, CpuMemory, Properties, Ranges, Region, Span};
-use std::{convert::Infallible, ptr};
+use std::{
+    alloc::{GlobalAlloc, Layout, System},
+    convert::Infallible,
+    ptr,
+};
+
+const ALIGNMENT: usize = 64;
 
 /// Small enough that a process can have two thousand pools.
 const RANGE_SPAN: usize = 1 << if usize::BITS >= 64 { 36 } else { 28 };
@@ -26,7 +32,8 @@ fn pointer(address: usize) -> *mut u8 {
     ptr::with_exposed_provenance_mut(address)
 }
 
-// SAFETY: regions are fresh, page-aligned, private mappings whose provenance `os::reserve` exposes.
+// SAFETY: regions are fresh, page-aligned, private mappings or aligned blocks from `malloc`, whose provenance is
+// exposed.
 // They are readable and writable once committed, and every operation is synchronous.
 unsafe impl Backend for Host {
     type Memory = CpuMemory;
@@ -38,7 +45,12 @@ unsafe impl Backend for Host {
     fn properties(&self) -> Properties {
         let page = os::page_size();
         let ranges = Some(Ranges::new(page, RANGE_SPAN));
-        Properties { granularity: page, ranges, ..Properties::new(64) }
+        Properties {
+            granularity: page,
+            ranges,
+            has_exact_sizes: true,
+            ..Properties::new(ALIGNMENT)
+        }
     }
 
     fn allocate(&self, size: usize) -> Result<Region<()>, BackendError> {
@@ -53,6 +65,39 @@ unsafe impl Backend for Host {
     unsafe fn release(&self, region: &Region<()>) -> Result<(), BackendError> {
         // SAFETY: the caller gives up the whole of a region from `os::reserve`.
         unsafe { os::release(pointer(region.address), region.size) }
+    }
+
+    /// From `malloc`, which memory checkers watch.
+    fn allocate_exact(&self, size: usize) -> Result<Region<()>, BackendError> {
+        let layout =
+            Layout::from_size_align(size.max(1), ALIGNMENT).or(Err(BackendError::OutOfMemory))?;
+        // SAFETY: the size is not zero.
+        match unsafe { System.alloc(layout) }.expose_provenance() {
+            0 => Err(BackendError::OutOfMemory),
+            address => Ok(Region::new(address, size, ())),
+        }
+    }
+
+    unsafe fn release_exact(&self, region: &Region<()>) -> Result<(), BackendError> {
+        // SAFETY: the caller gives up what `allocate_exact` got with this layout.
+        unsafe {
+            System.dealloc(
+                pointer(region.address),
+                Layout::from_size_align_unchecked(region.size.max(1), ALIGNMENT),
+            )
+        };
+        Ok(())
+    }
+
+    /// Known on Linux. Pages that are mapped but not yet touched count as free.
+    fn free_and_total(&self) -> Option<(usize, usize)> {
+        let table =
+            cfg!(target_os = "linux").then(|| std::fs::read_to_string("/proc/meminfo"))?.ok()?;
+        let bytes = |name| {
+            let value = table.lines().find_map(|line| line.strip_prefix(name))?;
+            Some(value.trim_end_matches("kB").trim().parse::<usize>().ok()?.saturating_mul(1024))
+        };
+        bytes("MemAvailable:").zip(bytes("MemTotal:"))
     }
 
     fn reserve_range(&self, size: usize) -> Result<Region<()>, BackendError> {
@@ -85,8 +130,14 @@ unsafe impl Backend for Host {
     }
 
     unsafe fn zero(&self, target: Span<'_, Self>) -> Result<(), BackendError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.fill(target, 0) }
+    }
+
+    #[inline]
+    unsafe fn fill(&self, target: Span<'_, Self>, value: u8) -> Result<(), BackendError> {
         // SAFETY: the caller has these bytes exclusively.
-        unsafe { pointer(target.address).write_bytes(0, target.size) };
+        unsafe { pointer(target.address).write_bytes(value, target.size) };
         Ok(())
     }
 
@@ -96,6 +147,7 @@ unsafe impl Backend for Host {
         Ok(())
     }
 
+    #[inline]
     unsafe fn read(&self, source: Span<'_, Self>, target: &mut [u8]) -> Result<(), BackendError> {
         // SAFETY: the source is live and initialised; `target` is exclusive and of equal length.
         unsafe { pointer(source.address).copy_to_nonoverlapping(target.as_mut_ptr(), source.size) };

@@ -177,7 +177,12 @@ unsafe impl Backend for Sim {
         let capacity = self.device().capacity;
         let span = capacity.saturating_mul(2).min(usize::MAX >> 2);
         let ranges = Ranges { page: PAGE, span, piece: Some(DEVICE_PIECE) };
-        Properties { capacity, ranges: Some(ranges), ..Properties::new(ALIGNMENT) }
+        Properties {
+            capacity,
+            ranges: Some(ranges),
+            has_contents: false,
+            ..Properties::new(ALIGNMENT)
+        }
     }
 
     fn allocate(&self, size: usize) -> Result<Region<()>, BackendError> {
@@ -192,6 +197,11 @@ unsafe impl Backend for Sim {
         device.unmap(region.address, region.size);
         device.release(region.address, region.size);
         Ok(())
+    }
+
+    fn free_and_total(&self) -> Option<(usize, usize)> {
+        let device = self.device();
+        Some((device.capacity.saturating_sub(device.stats.reserved_bytes), device.capacity))
     }
 
     fn reserve_range(&self, size: usize) -> Result<Region<()>, BackendError> {
@@ -289,7 +299,12 @@ unsafe impl Backend for Sim {
         usage.is_empty()
     }
 
-    fn note_use(&self, usage: &Usage, stream: &SimStream) -> Result<(), BackendError> {
+    fn note_use(
+        &self,
+        usage: &Usage,
+        _home: &SimStream,
+        stream: &SimStream,
+    ) -> Result<(), BackendError> {
         self.count_call().map(|()| usage.note(stream, stream.fence(), true))
     }
 

@@ -38,6 +38,10 @@ pub struct ReplayArgs {
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub limit: Option<usize>,
 
+    /// Find the least limit at which each trace completes, and report the run at that limit
+    #[arg(long, conflicts_with = "limit")]
+    pub min_limit: bool,
+
     /// Check that buffers never overlap and, on real memory, that marks at their ends survive
     #[arg(long)]
     pub verify: bool,

@@ -4,6 +4,7 @@
 
 mod args;
 mod failure;
+mod min_limit;
 mod output;
 mod replay;
 mod report;

@@ -3,11 +3,12 @@
 use crate::{
     args::{BackendName, GrowthName, ReplayArgs},
     failure::{Failure, Status, warn},
+    min_limit,
     output::Output,
     report::{Printer, Row},
 };
 use device_buddy::{
-    Growth, Pool,
+    Error, Growth, Pool, Shortage,
     backend::{Backend, BackendError, Host, Sim},
     trace::{Gaps, LogReader, Replay, ReplayError, Verify},
 };
@@ -58,7 +59,12 @@ fn replay_all<B: Backend>(
     let mut printer = Printer::new(args);
     let mut status = Status::Done;
     for trace in &args.traces {
-        match replay_one(args, trace, &build_pool(args, backend()?)?, new_stream) {
+        let pool = build_pool(args, backend()?, args.limit)?;
+        let outcome = match args.min_limit {
+            false => replay_one(args, trace, &pool, new_stream),
+            true => replay_at_least_limit(args, trace, pool, &backend, new_stream),
+        };
+        match outcome {
             Ok(row) => match printer.print(&row) {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
@@ -70,14 +76,60 @@ fn replay_all<B: Backend>(
     Ok(status)
 }
 
-fn build_pool<B: Backend>(args: &ReplayArgs, backend: B) -> Result<Pool<B>, Failure> {
+/// Each try reads the trace again, so that memory does not grow with it.
+fn replay_at_least_limit<'a, B: Backend>(
+    args: &ReplayArgs,
+    trace: &'a Path,
+    unlimited: Pool<B>,
+    backend: impl Fn() -> Result<B, Failure>,
+    new_stream: NewStream<B>,
+) -> Result<Row<'a>, Failure> {
+    if trace.metadata().is_ok_and(|it| !it.is_file()) {
+        return Err(Failure::in_file(
+            Status::BadInput,
+            trace,
+            "--min-limit reads a trace many times, so it must be a file",
+        ));
+    }
+    let run = |pool: Pool<B>| {
+        Ok(Replay::new(&pool).streams(|| new_stream(pool.backend())).run(open(trace)?))
+    };
+    let failure = |error| match error {
+        ReplayError::Read(_) => Failure::in_file(Status::BadInput, trace, error),
+        _ => Failure::in_file(Status::WorkFailed, trace, error),
+    };
+    let limited = |limit| build_pool(args, backend()?, Some(limit));
+    let limit = min_limit::search(&run(unlimited)?.map_err(failure)?, |limit| {
+        match run(limited(limit)?)? {
+            Ok(_) => Ok(true),
+            Err(ReplayError::Pool { error: Error::OutOfMemory(report), .. })
+                if report.cause == Shortage::Limit =>
+            {
+                Ok(false)
+            }
+            Err(error) => Err(failure(error)),
+        }
+    })?;
+    Ok(Row { min_limit: Some(limit), ..replay_one(args, trace, &limited(limit)?, new_stream)? })
+}
+
+fn open(trace: &Path) -> Result<LogReader<'static>, Failure> {
+    let bad = |cause: &dyn std::fmt::Display| Failure::in_file(Status::BadInput, trace, cause);
+    LogReader::new(File::open(trace).map_err(|error| bad(&error))?).map_err(|error| bad(&error))
+}
+
+fn build_pool<B: Backend>(
+    args: &ReplayArgs,
+    backend: B,
+    limit: Option<usize>,
+) -> Result<Pool<B>, Failure> {
     let mut builder = Pool::builder(backend);
     match args.growth {
         Some(GrowthName::Range) => builder = builder.growth(Growth::Range),
         Some(GrowthName::Chunks) => builder = builder.growth(Growth::Chunks),
         None => {}
     }
-    if let Some(limit) = args.limit {
+    if let Some(limit) = limit {
         builder = builder.limit(limit);
     }
     builder.build().map_err(Failure::usage)
@@ -90,8 +142,7 @@ fn replay_one<'a, B: Backend>(
     new_stream: NewStream<B>,
 ) -> Result<Row<'a>, Failure> {
     let bad = |path, cause: &dyn std::fmt::Display| Failure::in_file(Status::BadInput, path, cause);
-    let file = File::open(trace).map_err(|error| bad(trace, &error))?;
-    let events = LogReader::new(file).map_err(|error| bad(trace, &error))?;
+    let events = open(trace)?;
     let log_path = args.log.as_deref().unwrap_or(trace);
     let log = args.log.as_deref().map(Output::create).transpose();
     let log = log.map_err(|error| bad(log_path, &error))?;
@@ -118,7 +169,7 @@ fn replay_one<'a, B: Backend>(
     warn_of(trace, report.gaps);
     let growth =
         if pool.growth() == Growth::Range { GrowthName::Range } else { GrowthName::Chunks };
-    Ok(Row { trace, growth, report })
+    Ok(Row { trace, growth, report, min_limit: None })
 }
 
 fn warn_of(trace: &Path, gaps: Gaps) {

@@ -11,13 +11,21 @@ use std::{
     path::Path,
 };
 
-const HEADINGS: [&str; 6] =
-    ["allocations", "peak live", "peak reserved", "efficiency", "backend calls", "ns/op"];
+const HEADINGS: [&str; 7] = [
+    "allocations",
+    "peak live",
+    "peak reserved",
+    "efficiency",
+    "backend calls",
+    "ns/op",
+    "least limit",
+];
 
 pub struct Row<'a> {
     pub trace: &'a Path,
     pub growth: GrowthName,
     pub report: Report,
+    pub min_limit: Option<usize>,
 }
 
 /// Prints each row as soon as it is known.
@@ -37,7 +45,7 @@ impl<'a> Printer<'a> {
         let (report, out) = (&row.report, &mut io::stdout().lock());
         let (backend, growth) = (name_of(self.args.backend), name_of(row.growth));
         if self.args.json {
-            let object = serde_json::json!({
+            let mut object = serde_json::json!({
                 "trace": row.trace.to_string_lossy(),
                 "backend": backend,
                 "growth": growth,
@@ -49,6 +57,9 @@ impl<'a> Printer<'a> {
                 "backend_calls": report.backend_calls,
                 "ns_per_op": report.ns_per_op(),
             });
+            if let Some(limit) = row.min_limit {
+                object["min_limit_bytes"] = limit.into();
+            }
             return writeln!(out, "{object}");
         }
 
@@ -65,13 +76,15 @@ impl<'a> Printer<'a> {
             format!("{:.1}%", 100.0 * report.efficiency()),
             report.backend_calls.to_string(),
             format!("{:.0}", report.ns_per_op()),
+            size(row.min_limit.unwrap_or(0)),
         ];
         self.print_line(out, &printable(row.trace), cells.each_ref().map(String::as_str))
     }
 
-    fn print_line(&self, out: &mut impl Write, name: &str, cells: [&str; 6]) -> io::Result<()> {
+    fn print_line(&self, out: &mut impl Write, name: &str, cells: [&str; 7]) -> io::Result<()> {
         write!(out, "{name:width$}", width = self.name_width)?;
-        for (cell, heading) in cells.into_iter().zip(HEADINGS) {
+        let columns = HEADINGS.len() - usize::from(!self.args.min_limit);
+        for (cell, heading) in cells.into_iter().zip(HEADINGS).take(columns) {
             write!(out, "  {cell:>width$}", width = heading.len().max(10))?;
         }
         writeln!(out)

@@ -78,11 +78,11 @@ impl GraphPool {
         record: impl FnOnce(&Capture) -> Result<R, E>,
     ) -> Result<(Graph, R), E> {
         let retained = Arc::default();
-        let launches = Arc::new(Launches::new(self.0.queue(), &retained).map_err(Error::from)?);
-        let recording = Recording::begin(&launches).map_err(Error::from)?;
+        let launches = Arc::new(self.0.observe(Launches::new(self.0.queue(), &retained))?);
+        let recording = self.0.observe(Recording::begin(&launches))?;
         let capture = Capture { pool: self.0.clone(), launches };
         let result = self.0.while_capturing(|| record(&capture))?;
-        let executable = recording.finish().map_err(Error::from)?;
+        let executable = self.0.observe(recording.finish())?;
         let Capture { pool, launches } = capture;
         Ok((Graph { executable, launches, _retained: retained, pool }, result))
     }
@@ -146,7 +146,7 @@ impl Graph {
     /// - Whatever else the work uses is still there: modules, and memory that is not a pool's.
     pub unsafe fn launch(&mut self) -> Result<(), Error> {
         // SAFETY: `self` keeps the pooled memory, and the rest is the caller's promise.
-        Ok(unsafe { self.executable.launch(&self.launches) }?)
+        self.pool.observe(unsafe { self.executable.launch(&self.launches) })
     }
 
     /// The stream that it is launched on.

@@ -1,7 +1,7 @@
 //! Buffers as kernel arguments.
 
 use crate::{
-    Buffer, Error, SharedBuffer, Uninit, View, ViewMut,
+    Buffer, Error, Growable, SharedBuffer, Uninit, View, ViewMut,
     backend::{
         Cuda,
         cuda::{
@@ -63,7 +63,7 @@ impl<'a> OnStream<'a> {
         stream: &'a CudaStream,
         access: Access,
     ) -> Result<Self, Error> {
-        let _use = block.usage.begin(Some(block.stream()), stream, access)?;
+        let _use = block.observe(block.usage.begin(Some(block.stream()), stream, access))?;
         Ok(Self { address: address as u64, _use })
     }
 
@@ -96,7 +96,7 @@ macro_rules! kernel_argument {
     )+};
 }
 
-kernel_argument!(Read, &'b Buffer<T, Cuda>, &'b SharedBuffer<T, Cuda>);
+kernel_argument!(Read, &'b Buffer<T, Cuda>, &'b SharedBuffer<T, Cuda>, &'b Growable<T, Cuda>);
 kernel_argument!(Read, &'b View<'_, T, Cuda>, &'b ViewMut<'_, T, Cuda>);
 kernel_argument!(Write, &'b mut Buffer<T, Cuda>, &'b mut ViewMut<'_, T, Cuda>);
-kernel_argument!(Write, &'b mut Uninit<T, Cuda>);
+kernel_argument!(Write, &'b mut Uninit<T, Cuda>, &'b mut Growable<T, Cuda>);

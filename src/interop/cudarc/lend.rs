@@ -18,18 +18,23 @@ impl<'a, T> Lent<'a, T> {
     fn new(view: View<'a, T, Cuda>, access: Access) -> Result<Self, Error> {
         let (usage, home) = (&view.allocation.usage, view.allocation.stream());
         let (stream, _callers_context) = (&**home.owner, KeepCurrent::new());
-        usage.begin(Some(home), stream, access)?.finish()?;
+        let begun = usage.begin(Some(home), stream, access);
+        view.allocation.observe(begun.and_then(|mut it| it.finish()))?;
         sparing_stored_error(stream.context(), || {
+            // cudarc panics if it cannot make the slice's events, as on a lost device.
+            if stream.context().is_event_tracking() {
+                let trial = stream.context().new_event(None).map(drop);
+                view.allocation.observe(trial.map_err(|error| failure("cuEventCreate", error)))?;
+            }
             let (address, len) = (view.extent.address as u64, view.extent.len);
             // SAFETY: the memory is live and initialised, and `drop` keeps the driver from freeing it.
             let slice = unsafe { home.owner.upgrade_device_ptr(address, len) };
             let mut lent = Self(Some(slice), view.allocation);
             // To cudarc this is a write, so that other streams wait for the home stream's work.
             drop(lent.slice().device_ptr_mut(stream));
-            stream
-                .context()
-                .check_err()
-                .map_err(|error| failure("CudaSlice::device_ptr_mut", error))?;
+            let stored = stream.context().check_err();
+            view.allocation
+                .observe(stored.map_err(|error| failure("CudaSlice::device_ptr_mut", error)))?;
             Ok(lent)
         })
     }

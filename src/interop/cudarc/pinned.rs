@@ -13,9 +13,10 @@ use std::cell::Cell;
 /// Reads nothing of `target`.
 fn upload<T: Pod>(target: ViewMut<'_, T, Cuda>, source: View<'_, T, Pinned>) -> Result<(), Error> {
     equal_lengths(source.len(), target.len())?;
+    let block = target.allocation;
     let Some((target, source)) = target.as_view().span().zip(source.span()) else { return Ok(()) };
     // SAFETY: the target is exclusive, and the source is initialised and as long.
-    Ok(unsafe { copies::upload(target, source) }?)
+    block.observe(unsafe { copies::upload(target, source) })
 }
 
 /// Reads nothing of `target`.
@@ -24,9 +25,10 @@ fn download<T: Pod>(
     source: View<'_, T, Cuda>,
 ) -> Result<(), Error> {
     equal_lengths(source.len(), target.len())?;
+    let block = source.allocation;
     let Some((target, source)) = target.as_view().span().zip(source.span()) else { return Ok(()) };
     // SAFETY: as in `upload`.
-    Ok(unsafe { copies::download(target, source) }?)
+    block.observe(unsafe { copies::download(target, source) })
 }
 
 impl<T: Pod> Uninit<T, Cuda> {
@@ -69,7 +71,7 @@ macro_rules! readable {
             /// No copy that the slice is given to outlasts the borrow. cudarc's `memcpy_htod` would,
             /// since it does not wait when a slice is pinned; give it the buffer itself.
             pub unsafe fn as_slice(&self) -> Result<&[T], Error> {
-                self.allocation.usage.wait(Access::Read)?;
+                self.allocation.observe(self.allocation.usage.wait(Access::Read))?;
                 // SAFETY: the extent is live and initialised, and nothing writes to it any more.
                 Ok(unsafe { &*self.extent.as_ptr() })
             }
@@ -103,7 +105,7 @@ macro_rules! writable {
             ///
             /// As for [`as_slice`](Self::as_slice).
             pub unsafe fn as_mut_slice(&mut self) -> Result<&mut [T], Error> {
-                self.allocation.usage.wait(Access::Write)?;
+                self.allocation.observe(self.allocation.usage.wait(Access::Write))?;
                 // SAFETY: the extent is live and initialised, and now `self`'s alone.
                 Ok(unsafe { &mut *self.extent.as_ptr() })
             }

@@ -1,7 +1,7 @@
 //! cudarc's traits for device and host slices.
 
 use crate::{
-    Buffer, Pod, SharedBuffer, View, ViewMut,
+    Buffer, Growable, Pod, SharedBuffer, View, ViewMut,
     backend::{
         Cuda, Host, Pinned,
         cuda::Access::{Read, Write},
@@ -47,8 +47,8 @@ macro_rules! writable {
     )+};
 }
 
-readable!(Buffer<T, Cuda>, SharedBuffer<T, Cuda>, View<'_, T, Cuda>, ViewMut<'_, T, Cuda>);
-writable!(Buffer<T, Cuda>, ViewMut<'_, T, Cuda>);
+readable!(Buffer<T, Cuda>, Growable<T, Cuda>, SharedBuffer<T, Cuda>, View<'_, T, Cuda>, ViewMut<'_, T, Cuda>);
+writable!(Buffer<T, Cuda>, Growable<T, Cuda>, ViewMut<'_, T, Cuda>);
 
 // cudarc's trait has no read-only form, so shared views cannot have it.
 macro_rules! pinned {

@@ -8,6 +8,7 @@ mod extent;
 mod marked;
 #[macro_use]
 mod methods;
+mod growable;
 mod owned;
 mod shared;
 mod uninit;
@@ -15,6 +16,7 @@ mod view;
 
 #[cfg(feature = "cuda")]
 pub(crate) use extent::equal_lengths;
+pub use growable::Growable;
 #[cfg(feature = "trace")]
 pub(crate) use marked::{Mark, Marked};
 pub use owned::Buffer;

@@ -6,6 +6,7 @@ use crate::{
     pool::{CastError, Error, allocation::Allocation},
 };
 use bytemuck::Pod;
+use std::{panic::Location, sync::Arc};
 
 /// Initialised elements in pooled memory, which go back to the pool on drop.
 ///
@@ -60,6 +61,12 @@ impl<T: Pod, B: Backend> Buffer<T, B> {
     /// own descriptor comes first; that of another block is returned only if it is new.
     pub fn free(self) -> Result<(), Error> {
         self.allocation.free()
+    }
+
+    /// Names it in reports.
+    #[track_caller]
+    pub fn set_label(&mut self, label: impl Into<Arc<str>>) -> Result<(), Error> {
+        self.allocation.set_label(label.into(), Location::caller())
     }
 
     /// Gives up the buffer for its address, or 0 if it has no bytes.

@@ -6,7 +6,7 @@ use crate::{
     pool::{CastError, Error, allocation::Allocation},
 };
 use bytemuck::Pod;
-use std::mem::MaybeUninit;
+use std::{mem::MaybeUninit, panic::Location, sync::Arc};
 
 /// Pooled memory that still holds whatever was there before, and so cannot be read.
 ///
@@ -76,6 +76,12 @@ impl<T: Pod, B: Backend> Uninit<T, B> {
     /// As [`Buffer::free`].
     pub fn free(self) -> Result<(), Error> {
         self.allocation.free()
+    }
+
+    /// As [`Buffer::set_label`].
+    #[track_caller]
+    pub fn set_label(&mut self, label: impl Into<Arc<str>>) -> Result<(), Error> {
+        self.allocation.set_label(label.into(), Location::caller())
     }
 
     /// As [`Buffer::into_raw`].

@@ -50,7 +50,8 @@ impl<'a, T: Pod, B: Backend> View<'a, T, B> {
         equal_lengths(self.len(), target.len())?;
         let Some(source) = self.span() else { return Ok(()) };
         // SAFETY: a view's bytes are its backend's and initialised, and the lengths are equal.
-        Ok(unsafe { source.backend.read(source, bytemuck::cast_slice_mut(target)) }?)
+        self.allocation
+            .observe(unsafe { source.backend.read(source, bytemuck::cast_slice_mut(target)) })
     }
 }
 
@@ -71,14 +72,15 @@ impl<'a, T: Pod, B: Backend> ViewMut<'a, T, B> {
     pub(super) fn zero(self) -> Result<(), Error> {
         let Some(target) = self.as_view().span() else { return Ok(()) };
         // SAFETY: the bytes are this backend's, and the view is exclusive.
-        Ok(unsafe { target.backend.zero(target) }?)
+        self.allocation.observe(unsafe { target.backend.zero(target) })
     }
 
     pub(super) fn upload(self, source: &[T]) -> Result<(), Error> {
         equal_lengths(source.len(), self.len())?;
         let Some(target) = self.as_view().span() else { return Ok(()) };
         // SAFETY: as in `zero`, and the lengths are equal.
-        Ok(unsafe { target.backend.write(target, bytemuck::cast_slice(source)) }?)
+        self.allocation
+            .observe(unsafe { target.backend.write(target, bytemuck::cast_slice(source)) })
     }
 
     pub(super) fn copy(self, source: View<'_, T, B>) -> Result<(), Error> {
@@ -87,6 +89,6 @@ impl<'a, T: Pod, B: Backend> ViewMut<'a, T, B> {
             return Ok(());
         };
         // SAFETY: as in `upload`. The source is initialised, and cannot overlap an exclusive view.
-        Ok(unsafe { target.backend.copy(target, source) }?)
+        self.allocation.observe(unsafe { target.backend.copy(target, source) })
     }
 }

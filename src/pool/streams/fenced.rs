@@ -25,6 +25,7 @@ pub(in crate::pool) struct Fenced<B: Backend> {
     pub fences: Vec<(u64, B::Fence)>,
     /// It is a huge block on its way back to the backend, and `fences` covers its home stream too.
     returns: bool,
+    is_growable: bool,
 }
 
 /// Blocks that go behind fences with no allocation in between, as the inputs of one step do.
@@ -67,10 +68,20 @@ impl<B: Backend> Core<B> {
         state.bursts.note(body.size, live);
         state.fenced_bytes += body.size;
         lane.count_holder(1);
+        let is_growable =
+            tag.is(BlockKind::Huge) && state.heap.chunk(tag.chunk()).data.mappings.is_some();
+        let returns = returns || is_growable;
         drop(state);
 
-        let mut block =
-            Fenced { id, tag: body.tag, size: body.size, lane: lane.index, fences, returns };
+        let mut block = Fenced {
+            id,
+            tag: body.tag,
+            size: body.size,
+            lane: lane.index,
+            fences,
+            returns,
+            is_growable,
+        };
         let mut may_release = false;
         if returns {
             match self.source.backend.fence(&lane.stream) {
@@ -225,7 +236,11 @@ impl<B: Backend> Core<B> {
     fn reuse_huge(&self, want: &Want<'_, B>) -> Result<Option<Grant<B>>, BackendError> {
         let needed = self.footprint(want.request);
         let suits = |block: &Fenced<B>, _: &LaneEntry<B>| {
-            block.returns && block.size >= needed && block.size / 2 <= needed
+            block.returns
+                && !block.is_growable
+                && !self.config.checks.isolate
+                && block.size >= needed
+                && block.size / 2 <= needed
         };
         let follow = |block: &Fenced<B>, _: &Lane<B>| {
             self.source.follow_all(&want.source.stream, &block.fences)
@@ -235,7 +250,9 @@ impl<B: Backend> Core<B> {
         state.lane(block.lane).count_holder(-1);
         state.fenced_bytes -= block.size;
         let chunk = block.tag.chunk();
-        let grant = state.detach_huge(chunk, block.size).map(|_| state.grant_huge(chunk, want));
+        let len = state.heap.chunk(chunk).data.region.size;
+        let grant =
+            state.detach_huge(chunk, block.size).map(|_| state.grant_huge(chunk, len, want));
         drop(state);
         Ok(grant)
     }

@@ -180,6 +180,7 @@ impl<B: Backend> Core<B> {
                 return;
             };
             let spent = state.lanes[index].take();
+            SIDES.into_iter().for_each(|side| state.heap.forget_lane(side.of_lane(index)));
             // A damaged block never changes lanes, so no other stream follows the work on it.
             state.has_unordered_work |= state.heap.damaged_blocks() > 0;
             // Dropping a stream or a fence calls the driver.

@@ -6,7 +6,12 @@
 use super::{Lane, LaneEntry, SIDES};
 use crate::{
     backend::{Backend, BackendError},
-    pool::{core::Core, state::State},
+    pool::{
+        Error,
+        core::Core,
+        serve::Want,
+        state::{Grant, State},
+    },
 };
 use hashbrown::HashMap;
 use std::sync::Arc;
@@ -14,6 +19,9 @@ use std::sync::Arc;
 /// By lane: a fence that has not been seen to pass, and the epochs that it covers.
 pub(in crate::pool) type Seals<B> =
     HashMap<usize, (<B as Backend>::Fence, [usize; 2]), ahash::RandomState>;
+
+/// How many times its peak a pool grows to before it makes streams wait for each other's free blocks.
+const WORKING_SETS: usize = 3;
 
 const EVERY_EPOCH: [usize; 2] = [usize::MAX; 2];
 
@@ -64,6 +72,31 @@ impl<B: Backend> Core<B> {
         let receiver = if ordered == Ok(true) { taker } else { giver };
         self.state.lock().transfer(transit, EVERY_EPOCH, receiver.index);
         ordered
+    }
+
+    /// Streams may each keep a working set, so that they overlap. But a busy one may also be sitting on
+    /// all that it once took over, so past a point the others wait for it rather than grow the pool.
+    pub fn reclaim_from_busy(&self, want: &Want<'_, B>) -> Result<Option<Grant<B>>, Error> {
+        let state = self.state.lock();
+        let steps = state.lanes.len().saturating_mul(self.config.chunk_size).saturating_mul(2);
+        let peak = state.load.live.peak().max(state.load.live.now() + want.request.size);
+        let is_bloated =
+            state.reserved.now() > peak.saturating_mul(WORKING_SETS).saturating_add(steps);
+        drop(state);
+        if !is_bloated || want.is_alone {
+            return Ok(None);
+        }
+        let mut givers = self.givers(want.source, |_| true);
+        let state = self.state.lock();
+        givers.sort_by_cached_key(|giver| state.heap.free_bytes(giver.heap_lane(want.side)));
+        drop(state);
+        for giver in givers.iter().rev() {
+            self.adopt(giver, want.source)?;
+            if let Some(grant) = self.take_free_block(want)? {
+                return Ok(Some(grant));
+            }
+        }
+        Ok(None)
     }
 
     /// Makes all freed memory `taker`'s, apart from that of graphs.

@@ -5,6 +5,7 @@ use crate::{
     backend::Backend,
     block::{BlockState, Body, Key, Record, Store},
     pool::{
+        core::Request,
         state::{Held, IdOf, State, StoreOf},
         stats::Load,
     },
@@ -64,17 +65,18 @@ impl<B: Backend> Cache<B> {
 
     /// The youngest block of the class, and its address, if it has `size` bytes.
     #[inline(always)]
-    pub fn take(&mut self, lane: usize, size: usize, requested: usize) -> Option<(Held<B>, usize)> {
+    pub fn take(&mut self, lane: usize, size: usize, request: Request) -> Option<(Held<B>, usize)> {
         let index = stack_index(lane, size);
         let block = self.stacks.get(index)?.last().filter(|top| top.size >= size)?.block;
         // SAFETY: a cached block is live as far as the heap knows.
         let record = unsafe { block.record() };
         let body = self.verify(record, &block)?;
         let tag = block.tag.next_generation().with_state(BlockState::Live);
-        record.set_body(&self.key, block.id, Body { requested, tag, ..body });
+        record.set_body(&self.key, block.id, Body { requested: request.size, tag, ..body });
+        record.set_site(request.site);
         self.stacks[index].pop();
         self.bytes -= body.size;
-        self.load.add(body.size, requested);
+        self.load.add(body.size, request.size);
         self.has_load = true;
         Some((Held { tag, ..block }, body.start + StoreOf::<B>::HEADER))
     }
@@ -91,7 +93,7 @@ impl<B: Backend> Cache<B> {
         {
             return false;
         }
-        let tag = block.tag.with_state(BlockState::Cached);
+        let tag = block.tag.unnoted().with_state(BlockState::Cached);
         record.set_body(&self.key, block.id, Body { tag, ..body });
         let index = stack_index(lane, body.size);
         if index >= self.stacks.len() {

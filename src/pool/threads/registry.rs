@@ -238,8 +238,9 @@ impl<B: Backend> Holder<B> {
             return None;
         }
         let largest = block_size::<StoreOf<B>>(config.small_limit, config.backend.alignment);
+        let bound = if state.is_poisoned { 0 } else { config.thread_cache };
         let record = Arc::new(ThreadRecord {
-            cache: OwnerLock::new(Cache::new(state.heap.key(), config.thread_cache, largest)),
+            cache: OwnerLock::new(Cache::new(state.heap.key(), bound, largest)),
             // SAFETY: `close` takes this away while it still has its own unit.
             pool: Mutex::new(Some(unsafe { self.another() })),
             settings: Cell::new(config.per_thread),
@@ -262,6 +263,7 @@ impl<B: Backend> Core<B> {
         threads.iter().for_each(|record| record.retire(&mut state));
         self.report_damage(state);
         threads.iter().for_each(|record| *record.pool.lock() = None);
+        self.release_quarantine(0);
     }
 }
 

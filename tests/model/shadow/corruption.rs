@@ -8,7 +8,9 @@ use super::{
     settings::{self, Subject, page_of},
     watched::Watched,
 };
-use device_buddy::{BlockKind, Buffer, Corruption, Error, Fault, Growth, Pool, backend::Host};
+use device_buddy::{
+    BlockKind, BlockState, Buffer, Corruption, Error, Fault, Growth, Pool, backend::Host,
+};
 use std::{
     collections::{BTreeMap, BTreeSet},
     ptr,
@@ -162,7 +164,7 @@ impl Model {
         let mark = (len ^ self.live.len()) as u8;
         // SAFETY: the block is live, and the pool is not running.
         let end = address - HEADER + unsafe { block_size(address) };
-        let buffer = Some(Host::fill(buffer, mark));
+        let buffer = Some(Host::marked(buffer, mark));
         self.live.insert(address, Live { buffer, len, end, mark });
     }
 
@@ -210,7 +212,10 @@ impl Model {
     fn known_blocks(&self) -> BTreeMap<usize, usize> {
         let live = self.live.iter().map(|(&at, live)| (at, at + live.len));
         let wounded = self.wounds.iter().map(|(&at, wound)| (at, wound.end));
-        let walked = self.pool.blocks().into_iter().filter(|it| it.kind != BlockKind::Invalid);
+        let walked = self.pool.blocks().into_iter();
+        // A hole's descriptor is not in the pool's memory.
+        let walked =
+            walked.filter(|it| it.kind != BlockKind::Invalid && it.state != BlockState::Unmapped);
         live.chain(wounded).chain(walked.map(|it| (it.address, it.start + it.size))).collect()
     }
 

@@ -23,7 +23,7 @@ impl Tile {
     }
 
     pub fn is_free(&self) -> bool {
-        self.kind == BlockKind::Free
+        self.state == BlockState::Idle
     }
 
     /// Whether it is free and has room for a `header` and then `size` bytes aligned to `align`.
@@ -48,6 +48,24 @@ pub fn tile(chunk: Range<usize>, taken: impl IntoIterator<Item = Tile>) -> Vec<T
         at = block.end();
     }
     tiles.extend(gap(at, chunk.end));
+    tiles
+}
+
+/// The same for a range at `base` of which only `runs` are mapped, with one hole before each.
+pub fn tile_around_holes(
+    base: usize,
+    runs: impl Iterator<Item = Range<usize>>,
+    taken: Vec<Tile>,
+) -> Vec<Tile> {
+    let (mut tiles, mut at, mut taken) = (Vec::new(), base, taken.into_iter().peekable());
+    for run in runs.map(|run| base + run.start..base + run.end) {
+        let (kind, state) = (BlockKind::Free, BlockState::Unmapped);
+        let hole = Tile { start: at, size: run.start - at, requested: 0, kind, state };
+        tiles.extend((hole.size > 0).then_some(hole));
+        at = run.end;
+        tiles.extend(tile(run, std::iter::from_fn(|| taken.next_if(|block| block.start < at))));
+    }
+    assert_eq!(taken.next(), None, "a block has no memory behind it");
     tiles
 }
 

@@ -32,6 +32,17 @@ pub enum Op {
     FreeRaw(Address),
     Reserve(usize),
     Trim,
+    TrimTo(Level),
+    /// With `None`, takes the limit away.
+    SetLimit(Option<Level>),
+    AllocGrowable {
+        max_len: usize,
+    },
+    /// `len` is taken modulo a little more than the buffer's greatest.
+    Resize {
+        index: usize,
+        len: usize,
+    },
     FlushCache,
     SetControls(Controls),
     ResetPeaks,
@@ -62,9 +73,28 @@ pub enum Address {
     Exactly(usize),
 }
 
+/// A number of reserved bytes.
+#[derive(Clone, Copy, Debug)]
+pub enum Level {
+    BelowReserved(usize),
+    /// Around what cannot be returned, where an off-by-one would show.
+    NearPinned(isize),
+    AbovePinned(usize),
+}
+
+impl Level {
+    fn decode(word: &mut Fields, page: usize) -> Self {
+        match word.below(4) {
+            0 => Self::BelowReserved(word.size(page)),
+            1 => Self::NearPinned(word.below(3) as isize - 1),
+            _ => Self::AbovePinned(word.size(page)),
+        }
+    }
+}
+
 impl Op {
     pub fn decode(mut word: Fields, page: usize) -> Self {
-        match word.below(64) {
+        match word.below(80) {
             0..=16 => Self::Alloc { size: word.size(page), align: word.alignment(page) },
             17..=19 => Self::Again { less: word.below(4) * word.index() },
             20..=22 => Self::Fill { gap: word.index(), excess: word.below(3) as isize - 1 },
@@ -86,6 +116,10 @@ impl Op {
             55 => Self::ResetPeaks,
             56..=57 => Self::Stall,
             58 => Self::Resume,
+            64..=65 => Self::TrimTo(Level::decode(&mut word, page)),
+            66..=68 => Self::SetLimit((word.below(4) > 0).then(|| Level::decode(&mut word, page))),
+            69..=71 => Self::AllocGrowable { max_len: word.size(page) },
+            72..=79 => Self::Resize { index: word.index(), len: word.size(page) },
             63 if word.below(8) == 0 => {
                 Self::LoseUses { index: word.index(), into_raw: word.below(2) == 1 }
             }

@@ -56,5 +56,5 @@ pub fn run<B: Subject>(bytes: &[u8]) {
 fn mapped_under(ledger: &Ledger, addresses: &[usize]) -> Vec<Option<usize>> {
     let regions = &ledger.books().regions;
     let region_of = |address| regions.range(..=address).next_back();
-    addresses.iter().map(|&address| Some(region_of(address)?.1.mapped())).collect()
+    addresses.iter().map(|&address| Some(region_of(address)?.1.mapped_end())).collect()
 }

@@ -1,24 +1,24 @@
 //! How much memory a pool could return, and how much it could then take.
 
-use super::{settings::page_of, watched::Watched};
+use super::{
+    settings::page_of,
+    watched::{Watched, overlap},
+};
 use device_buddy::{Growth, Pool, backend::Backend};
 use std::ops::Range;
 
-/// The reserved bytes that no trim could return. `used_to` gives the end of a span's last live block.
-pub fn pinned_bytes<B: Backend<Handle = ()>>(
-    backend: &Watched<B>,
-    used_to: impl Fn(Range<usize>) -> Option<usize>,
-) -> usize {
+/// The reserved bytes that no trim could return: the chunks, pieces or pages that `live` blocks touch.
+pub fn pinned_bytes<B: Backend<Handle = ()>>(backend: &Watched<B>, live: &[Range<usize>]) -> usize {
     let ranges = backend.properties.ranges.unwrap();
     let books = backend.ledger.books();
-    let pinned = books.regions.iter().filter_map(|(&start, region)| {
-        let used = used_to(start..start + region.mapped())? - start;
-        if region.is_range && ranges.piece.is_none() {
-            return Some(used.next_multiple_of(ranges.page));
-        }
-        region.mappings.iter().map(|mapping| mapping.end).find(|&end| end >= used)
+    let units = books.regions.iter().flat_map(|(&base, region)| {
+        region.mappings.iter().flat_map(move |mapping| {
+            let is_paged = region.is_range && ranges.piece.is_none();
+            let unit = if is_paged { ranges.page } else { mapping.len() };
+            mapping.clone().step_by(unit).map(move |at| base + at..base + at + unit)
+        })
     });
-    pinned.sum()
+    units.filter(|unit| live.iter().any(|block| overlap(block, unit))).map(|unit| unit.len()).sum()
 }
 
 /// Whether a pool that holds `kept` bytes is sure to get new memory for a block of `size` bytes,

@@ -2,7 +2,7 @@
 
 use super::{input::Fields, watched::Watched};
 use device_buddy::{
-    Buffer, Growth, Pool, PoolBuilder, Uninit,
+    Buffer, Growable, Growth, Pool, PoolBuilder, Uninit,
     backend::{Addressable, Backend, Host, Sim},
 };
 
@@ -15,7 +15,10 @@ pub trait Subject: Backend<Memory: Addressable, Handle = ()> + Clone + Default {
     fn sim(&self) -> Option<&Sim>;
 
     /// Sets every byte to `mark`, or where there are no bytes, queues work on them.
-    fn fill(buffer: Uninit<u8, Watched<Self>>, mark: u8) -> Buffer<u8, Watched<Self>>;
+    fn marked(buffer: Uninit<u8, Watched<Self>>, mark: u8) -> Buffer<u8, Watched<Self>>;
+
+    /// The same for a growable buffer.
+    fn mark(buffer: &mut Growable<u8, Watched<Self>>, mark: u8);
 
     /// # Safety
     ///
@@ -30,16 +33,20 @@ impl Subject for Host {
         None
     }
 
-    fn fill(buffer: Uninit<u8, Watched<Self>>, mark: u8) -> Buffer<u8, Watched<Self>> {
+    fn marked(buffer: Uninit<u8, Watched<Self>>, mark: u8) -> Buffer<u8, Watched<Self>> {
         let marks = vec![mark; buffer.len()];
         buffer.init_from_slice(&marks).unwrap()
+    }
+
+    fn mark(buffer: &mut Growable<u8, Watched<Self>>, mark: u8) {
+        buffer.write_from(&vec![mark; buffer.len()]).unwrap();
     }
 
     unsafe fn assert_filled(address: usize, size: usize, mark: u8) {
         // SAFETY: the caller's promise; `Host` exposes the provenance.
         let bytes: &[u8] =
             unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(address), size) };
-        let is_intact = bytes[0] == mark && bytes[1..] == bytes[..size - 1];
+        let is_intact = size == 0 || (bytes[0] == mark && bytes[1..] == bytes[..size - 1]);
         assert!(is_intact, "the payload at {address:#x} has changed");
     }
 }
@@ -51,8 +58,12 @@ impl Subject for Sim {
         Some(self)
     }
 
-    fn fill(buffer: Uninit<u8, Watched<Self>>, _mark: u8) -> Buffer<u8, Watched<Self>> {
+    fn marked(buffer: Uninit<u8, Watched<Self>>, _mark: u8) -> Buffer<u8, Watched<Self>> {
         buffer.zeroed().unwrap()
+    }
+
+    fn mark(buffer: &mut Growable<u8, Watched<Self>>, _mark: u8) {
+        buffer.set_zero().unwrap();
     }
 
     unsafe fn assert_filled(_address: usize, _size: usize, _mark: u8) {}

@@ -15,13 +15,20 @@ pub struct Held {
     pub is_range: bool,
     /// The call that made it, which tells it from an earlier one at the same address.
     pub born: u64,
-    /// As offsets, from left to right. They leave no gaps until the pool is dropped.
+    /// As offsets, from left to right. The gaps between them are holes.
     pub mappings: Vec<Range<usize>>,
 }
 
 impl Held {
-    pub fn mapped(&self) -> usize {
+    /// The offset at which its last mapping ends.
+    pub fn mapped_end(&self) -> usize {
         self.mappings.last().map_or(0, |last| last.end)
+    }
+
+    /// The stretches of mappings that touch, as offsets.
+    pub fn runs(&self) -> impl Iterator<Item = Range<usize>> {
+        let runs = self.mappings.chunk_by(|left, right| left.end == right.start);
+        runs.map(|run| run[0].start..run[run.len() - 1].end)
     }
 }
 
@@ -31,6 +38,8 @@ pub struct Books {
     pub regions: BTreeMap<usize, Held>,
     pub reserved: usize,
     pub peak: usize,
+    /// The same since the limit was last changed.
+    pub peak_under_limit: usize,
     /// Calls that can be made to fail: those for memory and those for fences.
     pub calls: u64,
     /// Those that take or return memory or addresses, and those that take them.
@@ -108,6 +117,10 @@ impl Books {
         self.faults.push((first..first + count, error));
     }
 
+    pub fn note_new_limit(&mut self) {
+        self.peak_under_limit = self.reserved;
+    }
+
     fn admit(&mut self, call: Call, capacity: usize) -> Result<(), BackendError> {
         self.calls += 1;
         self.memory_calls += u64::from(call != Call::Fence);
@@ -130,15 +143,18 @@ impl Books {
 
     fn close(&mut self, region: &Region<()>, is_range: bool) {
         let held = self.regions.remove(&region.address).expect("the region is held");
-        assert_eq!((held.size, held.is_range, held.mapped()), (region.size, is_range, 0));
+        assert_eq!((held.size, held.is_range, held.mapped_end()), (region.size, is_range, 0));
     }
 
     fn add(&mut self, region: &Region<()>, offset: usize, size: usize) {
         let held = self.regions.get_mut(&region.address).expect("the region is held");
-        assert!(size > 0 && offset == held.mapped() && offset + size <= held.size);
-        held.mappings.push(offset..offset + size);
+        let at = held.mappings.partition_point(|mapping| mapping.end <= offset);
+        let room = held.mappings.get(at).map_or(held.size, |next| next.start);
+        assert!(size > 0 && offset + size <= room, "{offset:#x} is mapped twice, or out of range");
+        held.mappings.insert(at, offset..offset + size);
         self.reserved += size;
         self.peak = self.peak.max(self.reserved);
+        self.peak_under_limit = self.peak_under_limit.max(self.reserved);
     }
 
     fn remove(&mut self, region: &Region<()>, offset: usize, size: usize, whole_mapping: bool) {
@@ -190,6 +206,11 @@ unsafe impl<B: Backend<Handle = ()>> Backend for Watched<B> {
             // SAFETY: the caller's promise.
             unsafe { self.inner.release(region) }
         })
+    }
+
+    fn free_and_total(&self) -> Option<(usize, usize)> {
+        (self.pause)();
+        self.inner.free_and_total()
     }
 
     fn reserve_range(&self, size: usize) -> Result<Region<()>, BackendError> {
@@ -281,8 +302,13 @@ unsafe impl<B: Backend<Handle = ()>> Backend for Watched<B> {
         !self.ledger.books().loses_next_uses && self.inner.is_unused(usage)
     }
 
-    fn note_use(&self, usage: &B::Usage, stream: &B::Stream) -> Result<(), BackendError> {
-        self.inner.note_use(usage, stream)
+    fn note_use(
+        &self,
+        usage: &B::Usage,
+        home: &B::Stream,
+        stream: &B::Stream,
+    ) -> Result<(), BackendError> {
+        self.inner.note_use(usage, home, stream)
     }
 
     fn fences_of(&self, usage: &B::Usage) -> Result<Vec<(u64, B::Fence)>, BackendError> {
@@ -291,6 +317,10 @@ unsafe impl<B: Backend<Handle = ()>> Backend for Watched<B> {
         }
         self.inner.fences_of(usage)
     }
+}
+
+pub fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
+    a.start.max(b.start) < a.end.min(b.end)
 }
 
 pub const USES_LOST: BackendError = BackendError::Call { call: "fences_of", code: 1 };

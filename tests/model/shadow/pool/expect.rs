@@ -3,7 +3,7 @@
 use super::{Model, Subject};
 use crate::shadow::{
     input::MAX_REQUEST,
-    layout::{Tile, chunks_of, largest_free, tile},
+    layout::{Tile, chunks_of, largest_free, tile_around_holes},
     room,
     settings::Controls,
 };
@@ -13,7 +13,7 @@ use device_buddy::{
 use std::ops::Range;
 
 /// Blocks in these states have been freed, but are not free yet.
-const RECLAIMABLE: [BlockState; 2] = [BlockState::Cached, BlockState::Fenced];
+pub(super) const RECLAIMABLE: [BlockState; 2] = [BlockState::Cached, BlockState::Fenced];
 
 /// A request, and how the settings say that it is to be served.
 #[derive(Clone, Copy)]
@@ -54,12 +54,12 @@ impl<B: Subject> Model<B> {
     fn chunks(&self, as_free: &[BlockState]) -> Vec<(u64, Vec<Tile>)> {
         let books = self.ledger.books();
         let chunks = books.regions.iter().map(|(&start, region)| {
-            let span = start..start + region.mapped();
-            let taken = self.taken_in(span.clone()).filter(|it| !as_free.contains(&it.state));
+            let taken =
+                self.taken_in(start..start + region.size).filter(|it| !as_free.contains(&it.state));
             let tiles = match Vec::from_iter(taken) {
                 // The pad before a huge block is in no block.
                 huge if huge.len() == 1 && huge[0].kind == BlockKind::Huge => huge,
-                taken => tile(span, taken),
+                taken => tile_around_holes(start, region.runs(), taken),
             };
             (region.born, tiles)
         });
@@ -79,10 +79,8 @@ impl<B: Subject> Model<B> {
     }
 
     pub(super) fn pinned_bytes(&self) -> usize {
-        room::pinned_bytes(self.pool.backend(), |span| {
-            let live = self.taken_in(span).filter(|tile| !RECLAIMABLE.contains(&tile.state));
-            Some(live.last()?.end())
-        })
+        let live = self.taken_in(0..usize::MAX).filter(|tile| !RECLAIMABLE.contains(&tile.state));
+        room::pinned_bytes(self.pool.backend(), &Vec::from_iter(live.map(|tile| tile.span())))
     }
 
     pub(super) fn can_grow(&self, ask: Ask, kept: usize) -> bool {
@@ -117,6 +115,7 @@ impl<B: Subject> Model<B> {
 
     /// Takes in what a request has done on its way, apart from its own block.
     pub(super) fn settle(&mut self, ask: Ask, before: &Before) {
+        self.may_unmap = !before.fitted && !self.can_grow(ask, before.reserved);
         self.settle_cached();
         self.settle_fenced(ask.is_alone || !self.can_grow(ask, before.reserved));
         if ask.is_apart && !ask.is_alone {
@@ -204,7 +203,7 @@ impl<B: Subject> Model<B> {
         };
         let payload = tile.start + B::HEADER;
         match tile.state {
-            BlockState::Idle | BlockState::Cached | BlockState::Fenced => {
+            BlockState::Idle | BlockState::Cached | BlockState::Fenced | BlockState::Unmapped => {
                 assert_eq!(reason, BadFree::DoubleFree)
             }
             _ if address != payload => {
@@ -252,7 +251,8 @@ impl<B: Subject> Model<B> {
         assert_eq!([stats.peak_live_bytes, stats.peak_requested_bytes], self.peaks[..2]);
         // The backend also sees pages that a failed request maps and unmaps.
         assert!((self.peaks[2]..=books.peak).contains(&stats.peak_reserved_bytes));
-        assert!(books.peak <= self.pool.limit().unwrap_or(usize::MAX), "the limit was passed");
+        let limit = self.pool.limit().unwrap_or(usize::MAX);
+        assert!(books.peak_under_limit <= limit, "the limit was passed");
         if let Some(sim) = self.backend.sim().map(|sim| sim.stats()) {
             assert_eq!((sim.reserved_bytes, sim.regions), (stats.reserved_bytes, stats.chunks));
         }

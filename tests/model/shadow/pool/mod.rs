@@ -2,6 +2,9 @@
 
 mod cache;
 mod expect;
+mod growable;
+mod limits;
+mod unmapping;
 
 use super::{
     input::{MAX_REQUEST, is_usable_alignment, pick, split},
@@ -10,7 +13,9 @@ use super::{
     settings::{self, Controls, Settings, Subject, page_of},
     watched::{Ledger, USES_LOST, Watched},
 };
-use device_buddy::{BlockKind, BlockState, Buffer, Error, Growth, Pool, backend::Properties};
+use device_buddy::{
+    BlockKind, BlockState, Buffer, Error, Growable, Growth, Pool, backend::Properties,
+};
 use expect::Ask;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -25,6 +30,7 @@ struct Taken<B: Subject> {
 
 enum Owner<B: Subject> {
     Buffer(Buffer<u8, Watched<B>>),
+    Growable(Growable<u8, Watched<B>>),
     Raw,
     /// It was freed, and is cached, fenced or quarantined.
     Nobody,
@@ -46,6 +52,8 @@ struct Model<B: Subject> {
     freed: Vec<usize>,
     last_freed_size: usize,
     is_stalled: bool,
+    /// The present operation is a trim, or is short of memory.
+    may_unmap: bool,
     /// The most live, requested and reserved bytes seen between operations.
     peaks: [usize; 3],
 }
@@ -70,10 +78,13 @@ pub fn run<B: Subject>(growth: Growth, bytes: &[u8]) {
         freed: Vec::new(),
         last_freed_size: 0,
         is_stalled: false,
+        may_unmap: false,
         peaks: [0; 3],
     };
     for word in words {
+        let watch = model.watch_unmapping();
         model.apply(Op::decode(word, page));
+        model.judge_unmapping(watch);
         model.compare();
         model.ledger.books().fired.clear();
     }
@@ -108,7 +119,11 @@ impl<B: Subject> Model<B> {
             }
             Op::FreeRaw(address) => self.free_any_address(address),
             Op::Reserve(size) => self.reserve(size),
-            Op::Trim => self.trim(),
+            Op::Trim => self.trim_to(0),
+            Op::TrimTo(level) => self.trim_to(self.bytes_at(level)),
+            Op::SetLimit(level) => self.set_limit(level.map(|level| self.bytes_at(level))),
+            Op::AllocGrowable { max_len } => self.alloc_growable(max_len),
+            Op::Resize { index, len } => self.resize(index, len),
             Op::FlushCache => self.flush_cache(),
             Op::SetControls(controls) => {
                 controls.apply(&self.pool);
@@ -190,7 +205,7 @@ impl<B: Subject> Model<B> {
                 (BlockKind::Arena, start + self.walked(address).size.clamp(least, most))
             }
         };
-        assert!(*base <= start && address + size <= base + region.mapped());
+        assert!(*base <= start && address + size <= base + region.mapped_end());
         let has_met_faults = !books.fired.is_empty();
         drop(books);
         let tile =
@@ -200,7 +215,7 @@ impl<B: Subject> Model<B> {
         if bypasses && !is_huge && !has_met_faults {
             assert!(!self.can_grow(ask, self.pinned_bytes()), "{buffer:?} did not bypass the pool");
         }
-        let owner = Owner::Buffer(B::fill(buffer, mark));
+        let owner = Owner::Buffer(B::marked(buffer, mark));
         self.taken.insert(address, Taken { tile, region: born, mark, owner });
     }
 
@@ -223,23 +238,6 @@ impl<B: Subject> Model<B> {
         }
     }
 
-    fn trim(&mut self) {
-        let before = self.ledger.books().reserved;
-        let outcome = self.pool.trim();
-        self.forget_cached();
-        self.settle_fenced(true);
-        let pinned = self.pinned_bytes();
-        let books = self.ledger.books();
-        match outcome {
-            Ok(returned) => {
-                assert_eq!((returned, books.reserved), (before - pinned, pinned));
-                assert!(books.regions.values().all(|region| region.mapped() > 0));
-            }
-            Err(Error::Backend(error)) => assert!(books.fired.contains(&error)),
-            Err(error) => panic!("{error}"),
-        }
-    }
-
     /// Takes a block from its owner, and checks its contents.
     fn disown(&mut self, address: usize) -> Owner<B> {
         let block = self.taken.get_mut(&address).unwrap();
@@ -254,18 +252,22 @@ impl<B: Subject> Model<B> {
         let tile = self.taken[&address].tile;
         let owner = self.disown(address);
         let meets_cache = !reports && matches!(owner, Owner::Buffer(_)) && self.is_cacheable(tile);
+        let is_growable = matches!(owner, Owner::Growable(_));
         match owner {
+            Owner::Growable(buffer) => drop(buffer),
             Owner::Buffer(buffer) if reports => assert_eq!(buffer.free(), Ok(())),
             Owner::Buffer(buffer) => drop(buffer),
             // SAFETY: the model owned this raw block, and has just given it up.
             _ => assert_eq!(unsafe { self.pool.free_raw(address) }, Ok(())),
         }
         assert_eq!(waits(self), waits_before, "a free has blocked");
-        self.freed.push(address);
+        // An empty one has no bytes by which its address could be known again.
+        self.freed.extend((tile.size > 0).then_some(address));
         self.last_freed_size = tile.requested;
 
         let has_room = self.cached_bytes() + tile.size <= self.settings.thread_cache;
-        let returns = self.controls.bypasses(tile.requested)
+        let returns = is_growable
+            || self.controls.bypasses(tile.requested)
             || tile.requested >= self.settings.huge_threshold;
         let block = self.taken.get_mut(&address).unwrap();
         match (block.tile.kind, block.tile.state) {

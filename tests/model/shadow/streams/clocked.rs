@@ -130,8 +130,9 @@ unsafe impl Backend for Clocked {
         self.device().take_back(range.address, range.size)
     }
 
+    /// A growable buffer zeroes what it gains, and the model then launches work on that.
     unsafe fn zero(&self, _: Span<'_, Self>) -> Result<(), BackendError> {
-        Err(NO_BYTES)
+        Ok(())
     }
 
     unsafe fn write(&self, _: Span<'_, Self>, _: &[u8]) -> Result<(), BackendError> {
@@ -193,7 +194,12 @@ unsafe impl Backend for Clocked {
         usage.lock().unwrap().is_empty()
     }
 
-    fn note_use(&self, usage: &Self::Usage, stream: &Stream) -> Result<(), BackendError> {
+    fn note_use(
+        &self,
+        usage: &Self::Usage,
+        _home: &Stream,
+        stream: &Stream,
+    ) -> Result<(), BackendError> {
         let end = self.device().timeline.end_of(stream.queue());
         usage.lock().unwrap().push((stream.queue() as u64, end));
         Ok(())

@@ -1,8 +1,9 @@
 //! When the pool may grow, block the host or refuse, and what it must look like afterwards.
 
 use super::{Model, bytes_of};
-use crate::shadow::room;
+use crate::shadow::{room, watched::overlap};
 use device_buddy::{BlockKind, BlockState, Descriptor, Error, backend::BackendError};
+use std::ops::Range;
 
 /// A request, and how the caller's settings say that it is to be served.
 #[derive(Clone, Copy)]
@@ -23,6 +24,9 @@ pub struct Before {
     could_reuse: bool,
     /// Growth or device-side waits could serve it.
     could_avoid_blocking: bool,
+    returns: usize,
+    /// There was room to grow, and no huge block was on its way back.
+    must_keep_all: bool,
 }
 
 impl Model {
@@ -34,10 +38,9 @@ impl Model {
     pub(super) fn pinned_bytes(&self) -> usize {
         // From the walk, since a block from a cache may be longer than its buffer.
         let blocks = self.blocks_where(|block| block.state == BlockState::Live);
-        room::pinned_bytes(self.pool().backend(), |span| {
-            let within = blocks.iter().filter(|block| span.contains(&block.start));
-            within.map(|block| block.start + block.size).max()
-        })
+        let live: Vec<_> =
+            blocks.iter().map(|block| block.start..block.start + block.size).collect();
+        room::pinned_bytes(self.pool().backend(), &live)
     }
 
     pub(super) fn has_fenced_huge_block(&self) -> bool {
@@ -63,7 +66,9 @@ impl Model {
     }
 
     fn fits_in_freed_memory(&self, ask: Ask) -> bool {
-        self.fits_among(ask, |block| block.state != BlockState::Live)
+        self.fits_among(ask, |block| {
+            !matches!(block.state, BlockState::Live | BlockState::Unmapped)
+        })
     }
 
     fn can_grow(&self, ask: Ask, kept: usize) -> bool {
@@ -90,7 +95,9 @@ impl Model {
         // Huge blocks that pile up behind a slow device are waited for, or the pool would balloon.
         let could_avoid_blocking = !(ask.is_alone && self.has_fenced_huge_block())
             && (self.can_grow(ask, reserved) || (!ask.bypasses && self.fits_in_freed_memory(ask)));
-        Before { takes, host_waits, could_reuse, could_avoid_blocking }
+        let must_keep_all = self.can_grow(ask, reserved) && !self.has_fenced_huge_block();
+        let returns = self.ledger.books().returned.len();
+        Before { takes, host_waits, could_reuse, could_avoid_blocking, returns, must_keep_all }
     }
 
     /// Checks the answer to a request, before the model takes it in.
@@ -105,6 +112,10 @@ impl Model {
         }
         if fired.is_empty() && before.could_reuse {
             assert_eq!(self.ledger.books().takes, before.takes, "finished work kept memory");
+        }
+        if fired.is_empty() && before.must_keep_all {
+            let returned = &self.ledger.books().returned[before.returns..];
+            assert_eq!(returned, [], "memory went back with no pressure");
         }
         match error {
             None => {}
@@ -141,6 +152,16 @@ impl Model {
                     self.assert_only_needed_streams_are_held(queue);
                 }
             }
+        }
+    }
+
+    /// Of the bytes that were live at the start of a step, those that still are have not been among
+    /// the spans returned since the first `returns`.
+    pub(super) fn assert_none_returned(&self, live: &[Range<usize>], returns: usize) {
+        let books = self.ledger.books();
+        for bytes in live.iter().filter(|bytes| self.live.contains_key(&bytes.start)) {
+            let returned = books.returned[returns..].iter().find(|span| overlap(span, bytes));
+            assert_eq!(returned, None, "it was under the live {bytes:x?}");
         }
     }
 

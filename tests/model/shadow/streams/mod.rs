@@ -12,7 +12,7 @@ use super::{
     watched::{Ledger, Watched},
 };
 use clocked::{Clocked, OWN_QUEUE, PAGE, Stream};
-use device_buddy::{Growth, Pool, Uninit};
+use device_buddy::{Error, Growth, Pool, Uninit};
 use expect::Ask;
 use ops::{Op, Release, SHARED_STREAMS, Step, THREADS};
 use std::{collections::BTreeMap, ops::Range};
@@ -137,9 +137,16 @@ impl Model {
         let host_waits = self.backend.device().host_waits;
         let may_block = matches!(
             op,
-            Op::Alloc { .. } | Op::FillLimit { .. } | Op::Cycle(_) | Op::Reserve(_) | Op::Trim
+            Op::Alloc { .. }
+                | Op::FillLimit { .. }
+                | Op::Cycle(_)
+                | Op::Reserve(_)
+                | Op::Trim
+                | Op::Growable { .. }
         );
         let queues = self.backend.device().timeline.queues().len();
+        let live: Vec<_> = self.live.values().map(|live| bytes_of(&live.buffer)).collect();
+        let returns = self.ledger.books().returned.len();
         match op {
             Op::Alloc { size, align } => _ = self.alloc(caller, size, align),
             Op::FillLimit { less } => {
@@ -152,6 +159,9 @@ impl Model {
                 if let Some(address) = pick(self.live.keys().copied(), index) {
                     self.free(caller, address, how);
                 }
+            }
+            Op::Growable { lens, user } => {
+                self.use_growable(Caller { is_last: false, ..caller }, lens, user);
             }
             Op::DropHandle if self.handles.len() > 1 => drop(self.handles.remove(&stream)),
             Op::DropHandle => {}
@@ -180,6 +190,7 @@ impl Model {
         }
         assert!(may_block || self.backend.device().host_waits == host_waits, "the host blocked");
         assert_eq!(self.backend.device().violations, [""; 0]);
+        self.assert_none_returned(&live, returns);
         self.ledger.books().fired.clear();
     }
 
@@ -239,6 +250,27 @@ impl Model {
             live = self.call(caller, |pool| live.buffer.record_use(pool).map(|()| live)).unwrap();
         }
         self.live.insert(address, live);
+    }
+
+    /// The backend notes any page that goes back before the work on it has been seen to end.
+    fn use_growable(&mut self, caller: Caller, lens: [usize; 3], user: usize) {
+        let home = self.queue_of(caller);
+        let Ok(mut buffer) = self.call(caller, |pool| pool.alloc_growable::<u8>(8 * PAGE)) else {
+            return assert_ne!(self.ledger.books().fired, []);
+        };
+        for len in lens {
+            match buffer.resize(len) {
+                Ok(()) | Err(Error::OutOfMemory(_)) => {}
+                Err(Error::Backend(error)) => assert!(self.ledger.books().fired.contains(&error)),
+                Err(error) => panic!("{error}"),
+            }
+            let bytes = buffer.address()..buffer.address() + buffer.len();
+            for queue in [home, user].into_iter().filter(|_| !bytes.is_empty()) {
+                self.backend.device().timeline.launch(queue, bytes.clone());
+            }
+            let user = Caller { stream: user, ..caller };
+            buffer = self.call(user, |pool| buffer.record_use(pool).map(|()| buffer)).unwrap();
+        }
     }
 
     fn free(&mut self, caller: Caller, address: usize, how: Release) {

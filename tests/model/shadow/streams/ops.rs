@@ -45,6 +45,11 @@ pub enum Op {
         index: usize,
         how: Release,
     },
+    /// A growable buffer takes each length in turn, is used at home and on `user`, and is dropped.
+    Growable {
+        lens: [usize; 3],
+        user: usize,
+    },
     DropHandle,
     Reserve(usize),
     Trim,
@@ -78,7 +83,7 @@ pub enum Release {
 
 impl Step {
     pub fn decode(mut word: Fields, has_workers: bool) -> Self {
-        let (code, who, stream) = (word.below(64), word.index(), word.below(SHARED_STREAMS + 2));
+        let (code, who, stream) = (word.below(68), word.index(), word.below(SHARED_STREAMS + 2));
         let thread = if has_workers { who % THREADS } else { 0 };
         let size = |word: &mut Fields| word.size(PAGE).clamp(1, MAX_REQUEST);
         let op = match code {
@@ -108,6 +113,10 @@ impl Step {
             57..=59 => Op::Advance { queue: word.index(), steps: 1 + word.below(4) as u64 },
             60 => Op::CatchUp,
             61 => Op::SetCapturing(word.below(4) == 1),
+            64..=67 => Op::Growable {
+                lens: [(); 3].map(|()| word.below(32) * PAGE / 4),
+                user: word.below(SHARED_STREAMS),
+            },
             _ => Op::Fail {
                 skip: word.below(8) as u64,
                 count: [1, 1, 2, 8][word.below(4)],

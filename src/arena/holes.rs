@@ -1,0 +1,155 @@
+//! Holes: spans in the middle of a range that have no memory behind them.
+//!
+//! A hole is a block that is never handed out and never merges with a free one. Its descriptor is
+//! kept apart from the memory, whatever the store.
+
+use super::heap::Heap;
+use crate::block::{BlockId, BlockKind, BlockState, Body, Links, NOT_FREE, Store, Tag};
+use std::ops::Range;
+
+/// A free block of the current lane.
+pub struct FreeSpan<I> {
+    pub id: I,
+    pub chunk: usize,
+    pub span: Range<usize>,
+}
+
+/// Part of a chunk, and whether it is a hole rather than free.
+pub type Tile = (Range<usize>, bool);
+
+impl<S: Store, T> Heap<S, T> {
+    /// Takes time linear in their number.
+    pub fn free_spans(&mut self) -> Vec<FreeSpan<S::Id>> {
+        let nodes: Vec<u32> = self.bins.listed().collect();
+        let loaded = nodes.into_iter().filter_map(|node| self.load_free(node).ok());
+        let describe = |(id, _, body): (_, _, Body)| FreeSpan {
+            id,
+            chunk: body.tag.chunk(),
+            span: body.start..body.end(),
+        };
+        loaded.map(describe).collect()
+    }
+
+    /// A chunk's holes, the current lane's free blocks beside them, and its free end; left to right.
+    pub fn openings(&mut self, chunk: usize) -> Vec<Tile> {
+        let holes: Vec<S::Id> = self.chunk(chunk).holes.values().copied().collect();
+        let mut tiles = Vec::new();
+        for id in holes {
+            let Some((links, hole)) = self.load_hole(id) else { continue };
+            let left = self.free_buddy(links.left, |links| links.right == id);
+            let right = self.free_buddy(links.right, |links| links.left == id);
+            tiles.extend(left.map(|(_, body)| (body.start..body.end(), false)));
+            tiles.push((hole.start..hole.end(), true));
+            tiles.extend(right.map(|(_, body)| (body.start..body.end(), false)));
+        }
+        let (tail, chunk) = (self.free_tail(chunk), self.chunk(chunk));
+        let end = chunk.start + chunk.len;
+        tiles.extend((tail > 0).then_some((end - tail..end, false)));
+        tiles.dedup();
+        tiles
+    }
+
+    /// Makes `span`, which lies within a free block of the current lane, a hole. False if that is damaged.
+    pub fn punch(&mut self, id: S::Id, span: Range<usize>) -> bool {
+        let Some((links, free)) = self.free_buddy(id, |_| true) else { return false };
+        let (chunk, mut hole) = (free.tag.chunk(), span.clone());
+        self.bins.remove(links.node);
+        self.cache.invalidate(id);
+
+        let (mut left, mut right) = (links.left, links.right);
+        let before = self.chunk(chunk).holes.range(..span.start).next_back().map(|(_, &id)| id);
+        if span.start == free.start
+            && before == Some(left)
+            && let Some((links, body)) = self.remove_hole(left)
+        {
+            (left, hole.start) = (links.left, body.start);
+        }
+        if self.chunk(chunk).holes.contains_key(&span.end)
+            && let Some((links, body)) = self.remove_hole(right)
+        {
+            (right, hole.end) = (links.right, body.end());
+        }
+        let tiles = [(free.start..span.start, false), (hole, true), (span.end..free.end(), false)];
+        self.lay(chunk, left, tiles, right);
+        true
+    }
+
+    /// Makes `span`, which lies within a hole, free in the current lane. False if that is damaged.
+    pub fn fill(&mut self, chunk: usize, span: Range<usize>) -> bool {
+        let around = self.chunk(chunk).holes.range(..=span.start).next_back().map(|(_, &id)| id);
+        let Some((links, hole)) = around.and_then(|id| self.remove_hole(id)) else { return false };
+        assert!(span.end <= hole.end());
+        let tiles =
+            [(hole.start..span.start, true), (span.clone(), false), (span.end..hole.end(), true)];
+        self.lay(chunk, links.left, tiles, links.right);
+        true
+    }
+
+    /// If a chunk ends in a hole, makes it end before that.
+    pub fn cut_off_last_hole(&mut self, index: usize) {
+        let chunk = self.chunk(index);
+        if chunk.holes.last_key_value().is_some_and(|(_, &id)| id == chunk.last)
+            && let Some((links, hole)) = self.remove_hole(chunk.last)
+        {
+            self.end_before(index, links.left, hole.size);
+        }
+    }
+
+    pub fn holes(&self) -> usize {
+        self.chunks().map(|(_, chunk)| chunk.holes.len()).sum()
+    }
+
+    fn load_hole(&mut self, id: S::Id) -> Option<(Links<S::Id>, Body)> {
+        self.load_if(id, |_, _, body| body.tag.state() == BlockState::Unmapped).ok()
+    }
+
+    fn remove_hole(&mut self, id: S::Id) -> Option<(Links<S::Id>, Body)> {
+        let (links, body) = self.load_hole(id)?;
+        let chunk = self.chunk_mut(body.tag.chunk());
+        chunk.holes.remove(&body.start);
+        chunk.unmapped -= body.size;
+        self.cache.invalidate_apart(id);
+        Some((links, body))
+    }
+
+    /// Puts new blocks between `left` and `right`. Empty tiles are left out.
+    fn lay(&mut self, index: usize, left: S::Id, tiles: [Tile; 3], right: S::Id) {
+        let tiles: Vec<Tile> = tiles.into_iter().filter(|(span, _)| !span.is_empty()).collect();
+        let mut ids = vec![left];
+        for (span, is_hole) in &tiles {
+            ids.push(if *is_hole {
+                self.cache.create_apart()
+            } else {
+                self.cache.create(span.start)
+            });
+        }
+        ids.push(right);
+        let (first, last) = (ids[1], ids[tiles.len()]);
+        self.relink(left, |links| links.right = first);
+        self.set_left(right, last);
+        let chunk = self.chunk_mut(index);
+        if left == S::Id::NONE {
+            chunk.first = first;
+        }
+        if right == S::Id::NONE {
+            chunk.last = last;
+        }
+
+        let mut free = Vec::new();
+        for ((span, is_hole), ids) in tiles.into_iter().zip(ids.windows(3)) {
+            let links = Links { node: NOT_FREE, left: ids[0], right: ids[2] };
+            let mut body = Body::free(index, span.start, span.len());
+            if is_hole {
+                body.tag = Tag::new(0, index, BlockKind::Free, BlockState::Unmapped);
+                let chunk = self.chunk_mut(index);
+                chunk.holes.insert(span.start, ids[1]);
+                chunk.unmapped += span.len();
+            } else {
+                free.push((ids[1], links, body));
+            }
+            self.cache.save(ids[1], links, body);
+        }
+        // A hole stands between any two of these, so one's merge leaves the other's links alone.
+        free.into_iter().for_each(|(id, links, body)| self.merge_and_bin(id, links, body));
+    }
+}

@@ -1,0 +1,23 @@
+//! Saying where a pool's memory is, and why a request did not fit.
+
+mod diagnosis;
+mod holders;
+mod out_of_memory;
+
+pub use holders::{Holding, LeakReport};
+pub use out_of_memory::{OutOfMemory, Reason, Shortage};
+
+use std::fmt;
+
+/// Prints with a binary unit.
+pub(super) struct Bytes(pub usize);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+        match self.0.max(1).ilog(1024) as usize {
+            0 => write!(f, "{} B", self.0),
+            unit => write!(f, "{:.2} {}", self.0 as f64 / 1024f64.powi(unit as i32), UNITS[unit]),
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Named, nested shares of a pool.
+
+use crate::rig::*;
+use device_buddy::{Error, Reason, Shortage, backend::Backend};
+use std::thread;
+
+on_addressable_backends!(
+    a_buffer_counts_against_every_budget_around_it,
+    a_budget_is_paid_back_however_its_buffer_goes,
+    a_budget_can_be_resized_down_to_what_it_holds,
+    racing_requests_never_pass_a_budget,
+);
+
+fn a_buffer_counts_against_every_budget_around_it<B: Backend>(rig: &Rig<B>) {
+    let pool = rig.pool();
+    let model = pool.budget("model", 1000);
+    let cache = model.budget("cache", 600);
+    let _held = [pool.alloc_bytes(5000), model.alloc_bytes(500), cache.alloc_bytes(400)];
+    for (size, name, limit, reason, holders) in [
+        (101, "model", 1000, Reason::Full, &[500, 400][..]),
+        (201, "model/cache", 600, Reason::Full, &[400]),
+        (601, "model/cache", 600, Reason::TooLarge, &[400]),
+    ] {
+        let refused = refusal(cache.alloc_bytes(size));
+        assert_eq!((refused.cause, refused.reason), (Shortage::Budget, reason));
+        assert_eq!((refused.budget.as_deref(), refused.limit), (Some(name), Some(limit)));
+        assert_eq!(Vec::from_iter(refused.holders.iter().map(|it| it.bytes)), holders);
+        assert!(refused.to_string().contains(&format!("B of budget {name:?}\n")), "{refused}");
+    }
+    drop(cache.alloc_bytes(100).unwrap());
+    let figures = [&model, &cache].map(|budget| {
+        let it = budget.usage();
+        [it.limit, it.buffers, it.requested_bytes, it.peak_requested_bytes, it.refusals]
+    });
+    assert_eq!(figures, [[1000, 2, 900, 1000, 1], [600, 1, 400, 500, 2]]);
+}
+
+fn a_budget_is_paid_back_however_its_buffer_goes<B>(rig: &Rig<B>)
+where
+    B: Backend<Memory: device_buddy::backend::Addressable>,
+{
+    rig.excuse_leaks();
+    let pool = rig.pool_with(|pool| pool.limit(2 * MIB));
+    let budget = pool.budget("tenant", GIB);
+    let [sent, raw, unordered] = [KIB; 3].map(|size| budget.alloc_bytes(size).unwrap());
+    assert_eq!(refusal(budget.alloc_bytes(2 * MIB - KIB)).cause, Shortage::Limit);
+    thread::spawn(|| drop(sent)).join().unwrap();
+    let raw = raw.into_raw();
+    ledger(&pool).loses_track_of_uses = true;
+    let unordered = unordered.into_raw();
+    ledger(&pool).loses_track_of_uses = false;
+    assert_eq!(budget.usage().requested_bytes, 2 * KIB);
+    // SAFETY: both are raw blocks of this pool, and are not used again.
+    assert_eq!([raw, unordered].map(|it| unsafe { pool.free_raw(it) }), [Ok(()), Ok(())]);
+    let usage = budget.usage();
+    assert_eq!((usage.buffers, usage.requested_bytes, usage.peak_requested_bytes), (0, 0, 3 * KIB));
+}
+
+fn a_budget_can_be_resized_down_to_what_it_holds<B: Backend>(rig: &Rig<B>) {
+    let budget = rig.pool().budget("tenant", 1000);
+    let _held = budget.alloc_bytes(500).unwrap();
+    assert_fails!(budget.resize(499), Error::LimitTooLow { limit: 499, held: 500, .. });
+    budget.resize(500).unwrap();
+    refusal(budget.alloc_bytes(1));
+    budget.resize(2000).unwrap();
+    budget.alloc_bytes(1500).unwrap();
+}
+
+fn racing_requests_never_pass_a_budget<B: Backend>(rig: &Rig<B>) {
+    let budget = rig.pool().budget("tenant", 100 * KIB);
+    let take_all = || Vec::from_iter((0..100).map_while(|_| budget.alloc_bytes(KIB).ok()));
+    let held =
+        thread::scope(|scope| [(); 3].map(|()| scope.spawn(take_all)).map(|it| it.join().unwrap()));
+    assert_eq!(held.iter().flatten().count(), 100);
+}

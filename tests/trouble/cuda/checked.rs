@@ -1,0 +1,84 @@
+//! Checked mode with other streams, pinned memory and graphs.
+
+use super::{capture, launch, poke_on, rig::*};
+use crate::stray::*;
+use device_buddy::{
+    MisuseKind::{Overrun, WriteAfterFree},
+    Pool,
+    backend::{Host, Pinned},
+    interop::cudarc::OnStream,
+};
+
+#[test]
+fn stray_writes_from_another_stream_are_found() {
+    let Some(_gpu) = Gpu::acquire() else { return };
+    let context = context();
+    let [home, side] = [(); 2].map(|()| context.new_stream().unwrap());
+    let (pool, reports) = watched(builder_on(&home).red_zones(true).poison(true));
+    let mut buffer = filled(&pool, 1.0);
+    let kernel = OnStream::write(&mut buffer, &side).unwrap();
+    poke_on(&side, kernel.address() as usize + 4 * LEN);
+    drop(kernel);
+    drop(buffer);
+    assert_eq!(reports.take(), [(Overrun, 4 * LEN as isize)]);
+
+    let address = filled(&pool, 1.0).address();
+    poke_on(&side, address + 5);
+    pool.trim().unwrap();
+    assert_eq!(reports.take(), [(WriteAfterFree, 5)]);
+}
+
+#[test]
+fn pinned_buffers_are_checked_after_their_copies() {
+    for is_isolated in [false, true] {
+        let Some(_gpu) = Gpu::acquire() else { return };
+        let builder = Pool::builder(Pinned::open(0).unwrap()).isolate(is_isolated);
+        let (staging, reports) = watched(builder.red_zones(true).poison(true));
+        let pool = pool_on(&context().new_stream().unwrap());
+        let ones = staging.alloc_from_slice(&[1.0f32; LEN]).unwrap();
+        let copy = pool.alloc_uninit(LEN).unwrap().init_from_pinned(&ones).unwrap();
+        let address = ones.address();
+        drop(ones);
+        drop(staging.alloc_uninit(LEN).unwrap().init_from_device(&copy).unwrap());
+        assert_all(&copy, 1.0);
+        let overrun = staging.alloc_bytes(10).unwrap();
+        [address, overrun.address() + 10].into_iter().for_each(|at| Host::new().poke(at));
+        drop((overrun, staging));
+        assert_eq!(reports.take(), [(Overrun, 10), (WriteAfterFree, 0)]);
+    }
+}
+
+#[test]
+fn checks_leave_a_capture_valid_and_see_what_its_launches_did() {
+    for is_isolated in [false, true] {
+        let Some(_gpu) = Gpu::acquire() else { return };
+        let home = context().new_stream().unwrap();
+        let builder = builder_on(&home).red_zones(true).poison(true).isolate(is_isolated);
+        let (pool, reports) = watched(builder);
+        let [x, unused, _] = [1.0; 3].map(|value| filled(&pool, value));
+        let (mut graph, y) = capture(&pool, || {
+            drop(unused);
+            assert!(pool.check_buffers().is_err());
+            let scratch = pool.alloc_uninit(LEN)?.init_from(&x)?;
+            poke_on(&home, x.address() + 4 * LEN);
+            Ok(pool.alloc_uninit(LEN)?.init_from(&scratch)?)
+        });
+        drop(x);
+        launch(&mut graph);
+        assert_all(&y, 1.0);
+        assert_eq!(reports.take(), []);
+        drop((graph, y));
+        assert_eq!(reports.take(), [(Overrun, 4 * LEN as isize)]);
+        pool.check().unwrap();
+    }
+}
+
+#[test]
+fn an_isolating_pool_captures_under_a_limit_of_less_than_a_page() {
+    let Some(_gpu) = Gpu::acquire() else { return };
+    let builder = builder_on(&context().new_stream().unwrap()).isolate(true);
+    let pool = builder.limit(MIB).build().unwrap();
+    let (mut graph, zeros) = capture(&pool, || Ok(pool.alloc_zeroed::<u8>(1001)?));
+    launch(&mut graph);
+    assert_eq!((zeros.read_to_vec().unwrap(), pool.check()), (vec![0; 1001], Ok(())));
+}
