@@ -18,7 +18,8 @@
 //! |---|---|
 //! | `cuda` (default) | `backend::Cuda` and `interop::cudarc`. Builds with no toolkit; the driver is loaded at run time |
 //! | `allocator-api2` | Its `Allocator` trait for host pools, so that `Vec`, `Box` and `hashbrown` maps live in one |
-//! | `trace` | `trace`: reading, writing and replaying allocation logs |
+//! | `trace` | `trace`: recording pools; reading and replaying RMM logs and PyTorch snapshots |
+//! | `serde` | Its traits for [`Stats`], [`BudgetUsage`] and [`Descriptor`] |
 //! | `cli` | The `device-buddy` command |
 
 mod arena;
@@ -39,6 +40,14 @@ pub use pool::{
     Limit, Misuse, MisuseKind, OutOfMemory, Pool, PoolBuilder, Reason, SharedBuffer, Shortage,
     Stats, Uninit, View, ViewMut,
 };
+
+#[cfg(feature = "trace")]
+use trace::observer_from_environment;
+
+#[cfg(not(feature = "trace"))]
+fn observer_from_environment() -> Result<Option<std::sync::Arc<dyn pool::Observer>>, Error> {
+    Ok(None)
+}
 
 #[cfg(all(doctest, feature = "cuda"))]
 #[doc = include_str!("../README.md")]

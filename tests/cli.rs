@@ -86,12 +86,15 @@ fn the_default_output_is_a_table() {
     assert_eq!((run.code, &*run.stderr), (Some(0), ""));
     let lines: Vec<_> = run.stdout.lines().collect();
     let expected = [
-        "backend sim, growth range",
-        "trace      allocations   peak live  peak reserved  efficiency  backend calls       ns/op",
-        "small.csv            3    4.00 MiB       4.00 MiB      100.0%              2  ",
-        "packed               3    4.00 MiB       4.00 MiB      100.0%              2  ",
+        "backend sim, growth range; peak live is the lower bound",
+        "trace                        allocations   peak live  peak reserved  efficiency  backend calls",
+        "small.csv                              3    4.00 MiB       4.00 MiB      100.0%              2  ",
+        "  model: PyTorch default                                  22.00 MiB       18.2%",
+        "  model: PyTorch expandable                               22.00 MiB       18.2%",
+        "  model: power-of-two buddy                                6.00 MiB       66.7%",
+        "packed                                 3    4.00 MiB       4.00 MiB      100.0%              2  ",
     ];
-    assert_eq!(lines.len(), expected.len(), "{}", run.stdout);
+    assert_eq!(lines.len(), expected.len() + 3, "{}", run.stdout);
     assert!(lines.iter().zip(expected).all(|(line, start)| line.starts_with(start)), "{run:?}");
 }
 
@@ -102,7 +105,12 @@ fn json_has_every_figure() {
     let expected = json!({
         "trace": "small.csv", "backend": "sim", "growth": "chunks", "verified": false,
         "allocations": 3, "peak_live_bytes": 4 * MIB, "peak_reserved_bytes": 64 * MIB,
-        "efficiency": 0.0625, "backend_calls": 1, "ns_per_op": null,
+        "efficiency": 0.0625, "backend_calls": 1, "ns_per_op": null, "lower_bound_bytes": 4 * MIB,
+        "models": [
+            { "name": "PyTorch default", "peak_reserved_bytes": 22 * MIB, "failed_at_line": null },
+            { "name": "PyTorch expandable", "peak_reserved_bytes": 22 * MIB, "failed_at_line": null },
+            { "name": "power-of-two buddy", "peak_reserved_bytes": 6 * MIB, "failed_at_line": null },
+        ],
     });
     assert_eq!(object, expected);
 }
@@ -177,6 +185,7 @@ fn a_run_that_does_not_fit_says_where_and_why() {
         run("2MiB").assert_fails(1, "\n  it can never fit");
         run("3.5MiB").assert_fails(1, "line 3: out of memory: 1.00 MiB would pass the limit");
         run("3.5MiB").assert_fails(1, "\n  live buffers leave too little");
+        assert!(!run("3.5MiB").stderr.contains(".rs"));
     }
 }
 
@@ -192,7 +201,7 @@ fn the_least_limit_is_enough_and_a_little_less_is_not() {
         less.assert_fails(1, "out of memory");
     }
     let table = folder.replay("small.csv --min-limit").stdout;
-    assert!(table.contains("least limit\n") && table.ends_with(" 4.00 MiB\n"), "{table}");
+    assert!(table.contains("least limit\n") && table.contains(" 4.00 MiB\n  model"), "{table}");
     folder.write("none.csv", log_of(&[]));
     assert_eq!(folder.replay("none.csv --json --min-limit").object()["min_limit_bytes"], 0);
     folder.replay("small.csv --min-limit --limit 1").assert_fails(2, "--limit");
@@ -213,6 +222,48 @@ fn the_log_of_a_run_replays_to_the_same_figures() {
 }
 
 #[test]
+fn a_snapshot_of_a_run_is_known_by_its_content_and_gives_the_same_figures() {
+    let folder = Folder::new("snapshot");
+    let first = folder.replay("small.csv --json --snapshot misnamed.csv").object();
+    let second = folder.replay("misnamed.csv --json --device 0").object();
+    for key in ["allocations", "peak_live_bytes", "peak_reserved_bytes", "models"] {
+        assert_eq!(first[key], second[key], "{key}");
+    }
+    folder.replay("misnamed.csv --device 3").assert_fails(2, "device 3");
+}
+
+#[test]
+fn standard_input_is_read_even_by_the_search_for_a_limit() {
+    let folder = Folder::new("stdin");
+    folder.replay("small.csv --json --snapshot small.pickle").object();
+    for name in ["small.csv", "small.pickle"] {
+        let input = fs::File::open(folder.0.join(name)).unwrap();
+        let object = Run::of(folder.command("- --json --min-limit").stdin(input)).object();
+        assert_eq!(object["min_limit_bytes"], 4 * MIB, "{name}");
+    }
+    folder.replay("- -").assert_fails(2, "only once");
+}
+
+#[test]
+fn a_model_that_does_not_fit_names_its_line_and_is_no_failure() {
+    let folder = Folder::new("models");
+    let object = folder.replay("small.csv --json --limit 5MiB").object();
+    let lines = [0, 1, 2].map(|model| &object["models"][model]["failed_at_line"]);
+    assert_eq!(json!(lines), json!([2, 2, 3]));
+    assert!(folder.replay("small.csv --limit 5MiB").stdout.ends_with("out of memory at line 3\n"));
+}
+
+#[test]
+fn a_page_is_written_also_for_a_run_that_does_not_fit() {
+    let folder = Folder::new("page");
+    folder.replay("small.csv --json --html fits.html").object();
+    folder.replay("small.csv --limit 3MiB --html full.html").assert_fails(1, "line 3");
+    let says_so = ["fits.html", "full.html"].map(|it| folder.read(it).contains("would pass the"));
+    assert_eq!(says_so, [false, true]);
+    folder.replay("small.csv --log out --html out").assert_fails(2, "would overwrite --log");
+}
+
+#[test]
 fn the_log_never_costs_a_file() {
     let folder = Folder::new("keep");
     folder.write("bad.csv", log_of(&["allocate,1,8", "oops"]));
@@ -228,10 +279,13 @@ fn the_log_never_costs_a_file() {
 fn bad_input_names_the_file_the_line_and_the_cause() {
     let folder = Folder::new("input");
     folder.write("size.csv", SMALL.replace("2097152", "2 MiB"));
-    folder.write("cut.csv.gz", &gzip(SMALL)[..60]);
+    let mut damaged = gzip(SMALL);
+    let checksum = damaged.len() - 8;
+    damaged[checksum] ^= 1;
+    folder.write("damaged.csv.gz", damaged);
     folder.write("empty.csv", "");
     folder.replay("size.csv").assert_fails(2, r#"size.csv: line 5: Size is "2 MiB", but must be"#);
-    folder.replay("cut.csv.gz").assert_fails(2, "cut.csv.gz: line ");
+    folder.replay("damaged.csv.gz").assert_fails(2, "damaged.csv.gz: line ");
     folder.replay("empty.csv").assert_fails(2, "empty.csv: line 1: found no header");
     folder.replay("absent.csv").assert_fails(2, "absent.csv: ");
     folder.replay(".").assert_fails(2, ".: ");
@@ -266,7 +320,7 @@ fn gaps_are_a_warning_and_stay_out_of_the_results() {
     folder.write("gaps.csv", log_of(&["free,9,8", "allocate,1,8", "allocate,2,8"]));
     let run = folder.replay("gaps.csv --json");
     assert_eq!((run.code, &run.objects()[0]["allocations"]), (Some(0), &json!(2)));
-    let warning = "warning: gaps.csv: the log has frees of pointers that it never allocated, \
+    let warning = "warning: gaps.csv: the trace has frees of pointers that it never allocated, \
                    skipped: 1; allocations that it never frees, freed at its end: 2\n";
     assert_eq!(run.stderr, warning);
 }

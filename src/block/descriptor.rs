@@ -2,6 +2,8 @@
 
 /// What a block is used for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum BlockKind {
     /// The descriptor failed its guards, so nothing about this span is known.
@@ -16,6 +18,8 @@ pub enum BlockKind {
 
 /// Who holds a block now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum BlockState {
     /// Never to be handed out again: it is damaged, or device work on it could not be ordered.
@@ -44,6 +48,7 @@ pub enum BlockState {
 /// A block spans `size` bytes from `start`. In CPU memory the descriptor itself takes the first 64
 /// of them, so `address` is `start + 64`; elsewhere the two are equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Descriptor {
     /// What the block is used for.

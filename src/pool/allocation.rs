@@ -144,6 +144,7 @@ impl<B: Backend> Allocation<B> {
                 return Ok(());
             }
             let note = block.tag.is_noted().then(|| core.take_note(block.id)).flatten();
+            note.as_ref().inspect(|note| core.observe_free(block.tag, note.address));
             let verdict = match note {
                 Some(note) => {
                     core.check_freed(ManuallyDrop::new(Self { home: lane, block, usage }), note)

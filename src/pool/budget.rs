@@ -35,6 +35,8 @@ pub struct Budget<B: Backend> {
 
 /// A budget's figures, with those of the budgets within it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(default))]
 #[non_exhaustive]
 pub struct BudgetUsage {
     /// The most that `requested_bytes` may be.

@@ -201,6 +201,12 @@ impl<B: Backend> PoolBuilder<B> {
         self
     }
 
+    #[cfg(feature = "trace")]
+    pub(crate) fn observer(mut self, observer: std::sync::Arc<dyn super::Observer>) -> Self {
+        self.handlers.observer = Some(observer);
+        self
+    }
+
     /// Builds the pool. It takes no memory until the first request, or [`Pool::reserve`].
     pub fn build(self) -> Result<Pool<B>, Error> {
         let mut backend = self.backend.properties();
@@ -232,6 +238,12 @@ impl<B: Backend> PoolBuilder<B> {
         if !backend.has_contents && checks.reads_memory() {
             checks = Checks { red_zones: false, poison: false, call_sites: true, ..checks };
         }
+        let mut handlers = self.handlers;
+        if handlers.observer.is_none() {
+            handlers.observer = crate::observer_from_environment()?;
+        }
+        // Events come from notes.
+        checks.call_sites |= handlers.observer.is_some();
         // Not where one more page would matter, nor where the user has said how to grow.
         let separates_small = small_limit > 0
             && cap.most.min(backend.capacity) >= 256 << 20
@@ -249,7 +261,7 @@ impl<B: Backend> PoolBuilder<B> {
             separates_small,
             per_thread,
         };
-        Pool::from_core(Core::new(self.backend, config, cap, self.handlers))
+        Pool::from_core(Core::new(self.backend, config, cap, handlers))
     }
 }
 

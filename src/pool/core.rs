@@ -57,7 +57,7 @@ impl<T> std::ops::Deref for OwnLines<T> {
 }
 
 impl<B: Backend> Core<B> {
-    pub fn new(backend: B, config: Config, cap: Cap, handlers: Handlers) -> Self {
+    pub fn new(backend: B, config: Config, cap: Cap, mut handlers: Handlers) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         // SAFETY: the heap gets only this backend's memory, which leaves the heap before it is
         // returned. Its handles are those of blocks that are not free, each freed once.
@@ -67,7 +67,11 @@ impl<B: Backend> Core<B> {
         Self {
             state: OwnLines(BriefLock::new(state)),
             growth: Mutex::default(),
-            source: Source::new(backend, config.checks.isolate && config.backend.has_exact_sizes),
+            source: Source::new(
+                backend,
+                config.checks.isolate && config.backend.has_exact_sizes,
+                handlers.observer.take(),
+            ),
             config,
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             quarantine: Mutex::default(),

@@ -14,6 +14,7 @@ mod holder;
 mod limit;
 mod mappings;
 mod notes;
+mod observer;
 mod outcome;
 mod pressure;
 #[cfg(feature = "cuda")]
@@ -41,6 +42,7 @@ pub use checked::{Misuse, MisuseKind};
 pub use error::{BadFree, CastError, Error};
 pub use explain::{Holding, LeakReport, OutOfMemory, Reason, Shortage};
 pub use limit::Limit;
+pub(crate) use observer::{Observer, PoolEvent};
 pub use stats::Stats;
 
 use self::core::{Core, Request};
@@ -227,6 +229,16 @@ impl<B: Backend> Pool<B> {
             Stats { backend_calls, ..state.frozen(|state, cached| state.stats(cached)) };
         state.each_cache(|cache, _| stats.metadata_bytes += cache.metadata_bytes());
         stats
+    }
+
+    #[cfg(feature = "trace")]
+    pub(crate) fn reserved_bytes(&self) -> usize {
+        self.core().state.lock().reserved.now()
+    }
+
+    #[cfg(feature = "trace")]
+    pub(crate) fn is_recorded(&self) -> bool {
+        self.core().is_observed()
     }
 
     /// Starts the peaks in [`Stats`] again from the present figures.

@@ -2,7 +2,13 @@
 //! rest pay nothing.
 
 use super::{
-    Error, allocation::Allocation, budget::Account, checked::Guarded, core::Core, state::IdOf,
+    Error,
+    allocation::Allocation,
+    budget::Account,
+    checked::Guarded,
+    core::Core,
+    observer::{PoolEvent, unique_address},
+    state::IdOf,
 };
 use crate::{backend::Backend, block::Site};
 use hashbrown::HashMap;
@@ -13,6 +19,8 @@ pub(super) type Notes<B> = HashMap<IdOf<B>, Note<B>, ahash::RandomState>;
 pub(super) struct Note<B: Backend> {
     pub label: Option<Arc<str>>,
     pub site: Site,
+    /// The buffer's. It is 0 in a note that `set_label` made, as happens only in a pool with no observer.
+    pub address: usize,
     /// What the user asked for, and what `budget` is charged.
     pub bytes: usize,
     pub budget: Option<Arc<Account>>,
@@ -38,14 +46,27 @@ impl<B: Backend> Allocation<B> {
         if !self.has_block() {
             return Ok(());
         }
-        if let Some(note) = self.home().pool.core().state.lock().notes.get_mut(&self.block.id) {
-            note.label = Some(label);
+        let core = self.home().pool.core();
+        let mut state = core.state.lock();
+        if let Some(note) = state.notes.get_mut(&self.block.id) {
+            note.label = Some(Arc::clone(&label));
+            let address = unique_address::<B>(self.block.tag, note.address);
+            drop(state);
+            core.observe(|| PoolEvent::Labelled { address, label: &label });
             return Ok(());
         }
+        drop(state);
         // SAFETY: the block is live.
         let record = unsafe { self.block.record() };
         let (site, bytes) = (record.site().unwrap_or(site), record.unverified_requested());
-        self.annotate(Note { label: Some(label), site, bytes, budget: None, guarded: None })
+        self.annotate(Note {
+            label: Some(label),
+            address: 0,
+            site,
+            bytes,
+            budget: None,
+            guarded: None,
+        })
     }
 }
 
@@ -83,9 +104,15 @@ impl<B: Backend> Core<B> {
                 return Err(self.over_budget(&full, more, bytes));
             }
             budget.refund(note.bytes.saturating_sub(bytes));
-            budget.count_buffer(0);
         }
         note.bytes = bytes;
         Ok(())
+    }
+
+    /// Lets the budget's peak see a higher charge, once the block has really grown.
+    pub fn confirm_charge(&self, block: &Allocation<B>) {
+        let state = self.state.lock();
+        let budget = state.notes.get(&block.block.id).and_then(|note| note.budget.as_ref());
+        budget.inspect(|budget| budget.count_buffer(0));
     }
 }

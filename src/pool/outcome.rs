@@ -1,6 +1,8 @@
 //! What follows a slow call, once no lock is held: reports, events, and noticing a lost device.
 
-use super::{Error, Misuse, core::Core, pressure::PressureCallback, state::State};
+use super::{
+    Error, Misuse, core::Core, observer::Observer, pressure::PressureCallback, state::State,
+};
 use crate::{
     backend::{Backend, BackendError},
     block::Corruption,
@@ -10,6 +12,7 @@ use std::{
     fmt::Display,
     io::Write,
     panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
 };
 
 type Handler<T> = Box<dyn Fn(&T) + Send + Sync>;
@@ -19,6 +22,8 @@ pub(super) struct Handlers {
     pub on_corruption: Handler<Corruption>,
     pub on_misuse: Handler<Misuse>,
     pub on_pressure: Option<PressureCallback>,
+    /// Until the pool is built.
+    pub observer: Option<Arc<dyn Observer>>,
 }
 
 impl Default for Handlers {
@@ -26,7 +31,12 @@ impl Default for Handlers {
         fn print(report: &impl Display) {
             _ = writeln!(std::io::stderr(), "device-buddy: {report}");
         }
-        Self { on_corruption: Box::new(print), on_misuse: Box::new(print), on_pressure: None }
+        Self {
+            on_corruption: Box::new(print),
+            on_misuse: Box::new(print),
+            on_pressure: None,
+            observer: None,
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The last resorts of a request that does not fit: the user's callback, and waiting.
 
-use super::{Error, OutOfMemory, Pool, Reason, Shortage, core::Core};
+use super::{Error, OutOfMemory, Pool, PoolEvent, Reason, Shortage, core::Core};
 use crate::backend::Backend;
 use std::{
     cell::Cell,
@@ -62,6 +62,10 @@ impl<B: Backend> Pool<B> {
                 outcome => return outcome,
             }
         }
+        core.observe(|| PoolEvent::Refused {
+            size: report.requested,
+            device_free: report.device_free_bytes,
+        });
         tracing::warn!(requested = report.requested, reason = ?report.reason, "out of memory");
         Err(Error::OutOfMemory(report))
     }

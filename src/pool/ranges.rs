@@ -130,7 +130,7 @@ impl<B: Backend> Core<B> {
             let least = span.end.saturating_sub(at).clamp(page, wanted);
             let map = |size| {
                 // SAFETY: these are unmapped pages of the range, and only the growth lock's holder maps.
-                unsafe { self.source.counted().map(range, at - range.address, size) }.map(|()| size)
+                unsafe { self.source.map(range, at - range.address, size) }.map(|()| size)
             };
             let size = match with_smaller_sizes(wanted, least, page, map) {
                 Err(_) if at >= span.end => break,
@@ -152,7 +152,7 @@ impl<B: Backend> Core<B> {
         while may_release
             && let Some(piece) = pieces.last()
             // SAFETY: this is one mapping that has just been made, and was never handed out.
-            && unsafe { self.source.counted().unmap(range, piece.start - range.address, piece.len()) }.is_ok()
+            && unsafe { self.source.unmap(range, piece.start - range.address, piece.len()) }.is_ok()
         {
             pieces.pop();
         }

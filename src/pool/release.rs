@@ -101,11 +101,7 @@ impl<B: Backend> Core<B> {
             // whole chunk, or one mapping, or whole pages where the backend allows that.
             let outcome = unsafe {
                 match memory.is_range {
-                    true => self.source.counted().unmap(
-                        &region,
-                        piece.start - region.address,
-                        piece.len(),
-                    ),
+                    true => self.source.unmap(&region, piece.start - region.address, piece.len()),
                     false => self.source.release(&region),
                 }
             };
@@ -273,7 +269,7 @@ impl<B: Backend> Drop for Core<B> {
                     Some(mappings) => mappings
                         .all()
                         .try_for_each(|it| {
-                            backend.unmap(region, it.start - region.address, it.len())
+                            self.source.unmap(region, it.start - region.address, it.len())
                         })
                         .and_then(|()| backend.release_range(region)),
                 }

@@ -113,9 +113,7 @@ impl<B: Backend> Core<B> {
             && let Some(piece) = pieces.last()
         {
             // SAFETY: these pages are past the block's end, and all work on the block has ended.
-            match unsafe {
-                self.source.counted().unmap(&range, piece.start - range.address, piece.len())
-            } {
+            match unsafe { self.source.unmap(&range, piece.start - range.address, piece.len()) } {
                 Ok(()) => self.state.lock().count_returned(pieces.pop().map_or(0, |it| it.len())),
                 Err(error) => outcome = Err(error.into()),
             }

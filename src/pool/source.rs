@@ -1,6 +1,7 @@
 //! The pool's calls on its backend to take and return memory, counted.
 
-use crate::backend::{Backend, BackendError, Region};
+use super::observer::{Observer, PoolEvent};
+use crate::backend::{Backend, BackendError, Region, StoreChoice};
 use std::sync::{
     Arc,
     atomic::{AtomicU64, Ordering},
@@ -11,22 +12,76 @@ pub(super) struct Source<B> {
     calls: AtomicU64,
     /// Chunks come from `allocate_exact`.
     pub is_exact: bool,
+    pub observer: Option<Arc<dyn Observer>>,
 }
 
 /// A region that came from the pool's own backend. Buffers point at its handle, so it stays put.
 pub(super) type Owned<B> = Arc<Region<<B as Backend>::Handle>>;
 
 impl<B: Backend> Source<B> {
-    pub fn new(backend: B, is_exact: bool) -> Self {
-        Self { backend, calls: AtomicU64::new(0), is_exact }
+    pub fn new(backend: B, is_exact: bool, observer: Option<Arc<dyn Observer>>) -> Self {
+        Self { backend, calls: AtomicU64::new(0), is_exact, observer }
     }
 
     pub fn allocate(&self, size: usize) -> Result<Region<B::Handle>, BackendError> {
-        if self.is_exact {
-            self.counted().allocate_exact(size)
-        } else {
-            self.counted().allocate(size)
+        let backend = self.counted();
+        let region =
+            if self.is_exact { backend.allocate_exact(size) } else { backend.allocate(size) }?;
+        self.observe(PoolEvent::Took { address: region.address as u64, size, is_range: false });
+        Ok(region)
+    }
+
+    fn observe(&self, event: PoolEvent<'_>) {
+        if let Some(observer) = self.observer.as_ref().filter(|_| B::Memory::HAS_ADDRESSES) {
+            observer.observe(event);
         }
+    }
+
+    /// # Safety
+    ///
+    /// As for `Backend::map`.
+    pub unsafe fn map(
+        &self,
+        range: &Region<B::Handle>,
+        offset: usize,
+        size: usize,
+    ) -> Result<(), BackendError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.counted().map(range, offset, size) }?;
+        self.observe(PoolEvent::Took {
+            address: (range.address + offset) as u64,
+            size,
+            is_range: true,
+        });
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As for `Backend::unmap`.
+    pub unsafe fn unmap(
+        &self,
+        range: &Region<B::Handle>,
+        offset: usize,
+        size: usize,
+    ) -> Result<(), BackendError> {
+        // SAFETY: the caller's promise.
+        self.returning(range.address + offset, size, true, || unsafe {
+            self.counted().unmap(range, offset, size)
+        })
+    }
+
+    /// The event comes first: once the call has returned, another thread may be given the addresses.
+    fn returning(
+        &self,
+        address: usize,
+        size: usize,
+        is_range: bool,
+        call: impl FnOnce() -> Result<(), BackendError>,
+    ) -> Result<(), BackendError> {
+        let address = address as u64;
+        self.observe(PoolEvent::Returned { address, size, is_range });
+        call().inspect_err(|_| self.observe(PoolEvent::Took { address, size, is_range }))
     }
 
     /// # Safety
@@ -35,9 +90,9 @@ impl<B: Backend> Source<B> {
     pub unsafe fn release(&self, region: &Region<B::Handle>) -> Result<(), BackendError> {
         let backend = self.counted();
         // SAFETY: the caller's promise.
-        unsafe {
+        self.returning(region.address, region.size, false, || unsafe {
             if self.is_exact { backend.release_exact(region) } else { backend.release(region) }
-        }
+        })
     }
 
     pub fn calls(&self) -> u64 {

@@ -6,6 +6,8 @@
 /// whenever no other thread is in a call. Threads count what their caches serve by themselves, so
 /// where several allocate, the peaks of live and requested bytes can be off by what those hold.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(default))]
 #[non_exhaustive]
 pub struct Stats {
     /// Blocks that are handed out. Empty buffers have none.

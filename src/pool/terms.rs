@@ -37,9 +37,9 @@ impl<B: Backend> Pool<B> {
         self.terms.as_ref()?.budget.as_ref()
     }
 
-    pub(super) fn new_note(&self, bytes: usize, site: Site) -> Note<B> {
+    pub(super) fn new_note(&self, address: usize, bytes: usize, site: Site) -> Note<B> {
         let label = self.terms.as_ref().and_then(|terms| terms.label.clone());
-        Note { label, site, bytes, budget: self.budget_account().cloned(), guarded: None }
+        Note { label, site, address, bytes, budget: self.budget_account().cloned(), guarded: None }
     }
 
     /// Every way to a block but the quick one.
@@ -68,7 +68,7 @@ impl<B: Backend> Pool<B> {
     }
 
     fn grant_noted(&self, request: Request) -> Result<Grant<B>, Error> {
-        let (core, mut note) = (self.core(), self.new_note(request.size, request.site));
+        let core = self.core();
         let (front, padded) = core.with_red_zones(request)?;
         let charge = core.charge(self.budget_account(), request.size)?;
         let granted = core.alloc(&self.lane, padded).map_err(|mut error| {
@@ -78,9 +78,11 @@ impl<B: Backend> Pool<B> {
             error
         });
         let (mut block, start) = Allocation::of(granted?);
+        let mut note = self.new_note(start + front, request.size, request.site);
         note.guarded = core.arm(&block, start + front, request.size)?;
         block.annotate(note)?;
         charge.keep();
+        core.observe_allocation(&block);
         Ok(ManuallyDrop::new(block).to_grant(start + front))
     }
 }

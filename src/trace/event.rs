@@ -1,10 +1,13 @@
 //! What a log holds, and what can be wrong with it.
 
-use super::lines::MAX_LINE_BYTES;
-use std::io;
+use super::{
+    lines::{MAX_LINE_BYTES, MAX_LOG_BYTES},
+    reader::MAX_BLANK_ROWS,
+};
+use std::{fmt, io, sync::Arc};
 
-/// One row of a log.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// One row of a log, or one entry of a snapshot.
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Event {
     /// Its line in the file, from 1.
@@ -19,6 +22,8 @@ pub struct Event {
     pub thread: u64,
     /// The handle of its stream: 0 or 1 for the default stream, and 2 for the thread's own.
     pub stream: u64,
+    /// Its label or else its call site, cut to 256 bytes.
+    pub origin: Option<Arc<str>>,
 }
 
 /// What happened in an [`Event`].
@@ -31,17 +36,68 @@ pub enum Action {
     Free,
     /// A request was refused.
     AllocateFailure,
+    /// Memory was handed out, in place of any that was live at its address.
+    Reallocate,
 }
 
 /// A log that cannot be read, and where.
 #[derive(Debug, thiserror::Error)]
-#[error("line {line}: {fault}")]
 #[non_exhaustive]
 pub struct LogError {
-    /// The line, from 1.
+    /// The line, from 1; or 0 if the fault is no one line's.
     pub line: u64,
     /// What is wrong there.
     pub fault: LogFault,
+}
+
+impl fmt::Display for LogError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.line, &self.fault) {
+            (0, LogFault::Snapshot { offset: Some(offset), fault }) => {
+                write!(f, "byte {offset}: {fault}")
+            }
+            (0, fault) => fault.fmt(f),
+            (line, fault) => write!(f, "line {line}: {fault}"),
+        }
+    }
+}
+
+/// What is wrong with a snapshot.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum SnapshotFault {
+    /// Reading or decompressing failed.
+    #[error("{0}")]
+    Io(io::Error),
+    /// The file ends before the pickle does.
+    #[error("the snapshot is cut off")]
+    CutOff,
+    /// An opcode that is not for plain values, such as one that would run code.
+    #[error(
+        "the pickle has opcode {0:#04x}, but a snapshot holds only plain values; nothing was run"
+    )]
+    Opcode(u8),
+    /// The opcodes do not add up.
+    #[error("the pickle is damaged: {0}")]
+    Malformed(&'static str),
+    /// It is far larger or deeper than a real snapshot.
+    #[error("the snapshot has more than {most} {what}")]
+    #[non_exhaustive]
+    PastLimit {
+        /// What there is too much of.
+        what: &'static str,
+        /// The limit.
+        most: usize,
+    },
+    /// It is a pickle of something else.
+    #[error("the pickle is not a PyTorch memory snapshot: it has no segments or device_traces")]
+    NotASnapshot,
+    /// It has nothing on this device.
+    #[error("the snapshot has nothing on device {0}")]
+    NoDevice(usize),
+    /// An entry or a block lacks this key, or that is no size or address.
+    #[error("a record of the snapshot has no usable {0:?}")]
+    NoNumber(&'static str),
 }
 
 /// What is wrong with a line of a log.
@@ -54,6 +110,21 @@ pub enum LogFault {
     /// The line is longer than 64 KiB.
     #[error("the line is longer than {MAX_LINE_BYTES} bytes, so this is not an RMM log")]
     LineTooLong,
+    /// There are over two million blank rows in a row.
+    #[error("there are more than {MAX_BLANK_ROWS} blank rows in a row")]
+    TooManyBlankRows,
+    /// The log is longer than 64 GiB, once it is decompressed.
+    #[error("the log is longer than {MAX_LOG_BYTES} bytes")]
+    TooLong,
+    /// The file is a pickle, but not a usable snapshot.
+    #[error("{fault}")]
+    #[non_exhaustive]
+    Snapshot {
+        /// Where, in the decompressed bytes.
+        offset: Option<u64>,
+        /// What is wrong.
+        fault: SnapshotFault,
+    },
     /// The file is UTF-16 text.
     #[error("the file is UTF-16; save it as UTF-8")]
     Utf16,
@@ -101,6 +172,7 @@ impl Action {
             Self::Allocate => "allocate",
             Self::Free => "free",
             Self::AllocateFailure => "allocate failure",
+            Self::Reallocate => "realloc",
         }
     }
 }

@@ -5,29 +5,39 @@ use flate2::bufread::MultiGzDecoder;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 
 pub const MAX_LINE_BYTES: usize = 64 << 10;
+/// Over a billion rows.
+pub const MAX_LOG_BYTES: u64 = 64 << 30;
 
 pub struct Lines<'a> {
     input: Box<dyn BufRead + 'a>,
     /// The line last read, without its ending, and its number.
     pub text: Vec<u8>,
     pub number: u64,
+    pub has_ending: bool,
+    /// The compressed stream has stopped short, so that line may be only the start of one.
+    pub is_cut_off: bool,
+    bytes: u64,
     after_carriage_return: bool,
 }
 
 impl<'a> Lines<'a> {
-    /// Tells gzip from text by content, and skips a byte-order mark.
-    pub fn new(input: impl Read + 'a) -> Result<Self, LogError> {
-        let input = decode(Box::new(input)).map_err(|fault| LogError { line: 1, fault })?;
-        Ok(Self { input, text: Vec::new(), number: 0, after_carriage_return: false })
+    pub fn new(input: Box<dyn BufRead + 'a>) -> Self {
+        let (text, number, has_ending, is_cut_off, bytes, after_carriage_return) =
+            Default::default();
+        Self { input, text, number, has_ending, is_cut_off, bytes, after_carriage_return }
     }
 
     /// Reads the next line, which LF, CRLF or CR ends. False at the end of the file.
     pub fn advance(&mut self) -> Result<bool, LogFault> {
         self.text.clear();
-        self.number += 1;
+        (self.number, self.has_ending) = (self.number + 1, false);
         loop {
             let buffered = match self.input.fill_buf() {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                    self.is_cut_off = true;
+                    return Ok(false);
+                }
                 buffered => buffered?,
             };
             if buffered.is_empty() {
@@ -44,15 +54,28 @@ impl<'a> Lines<'a> {
             }
             self.text.extend_from_slice(&buffered[..len]);
             self.after_carriage_return = buffered.get(len) == Some(&b'\r');
-            self.input.consume(len + usize::from(ending.is_some()));
-            if ending.is_some() {
+            self.has_ending = ending.is_some();
+            self.input.consume(len + usize::from(self.has_ending));
+            self.bytes += len as u64 + 1;
+            if self.bytes > MAX_LOG_BYTES {
+                return Err(LogFault::TooLong);
+            }
+            if self.has_ending {
                 return Ok(true);
             }
         }
     }
 }
 
-fn decode<'a>(mut input: Box<dyn Read + 'a>) -> Result<Box<dyn BufRead + 'a>, LogFault> {
+/// A file's content, and its first bytes.
+type Decoded<'a> = (Box<dyn BufRead + 'a>, Vec<u8>);
+
+/// Tells gzip from the rest by content, and skips a byte-order mark.
+pub fn decode<'a>(input: impl Read + 'a) -> Result<Decoded<'a>, LogError> {
+    decode_boxed(Box::new(input)).map_err(|fault| LogError { line: 1, fault })
+}
+
+fn decode_boxed<'a>(mut input: Box<dyn Read + 'a>) -> Result<Decoded<'a>, LogFault> {
     let mut start = first_bytes(&mut input)?;
     if start.starts_with(&[0x1f, 0x8b]) {
         input = Box::new(MultiGzDecoder::new(BufReader::new(Cursor::new(start).chain(input))));
@@ -63,7 +86,10 @@ fn decode<'a>(mut input: Box<dyn Read + 'a>) -> Result<Box<dyn BufRead + 'a>, Lo
         [0xef, 0xbb, 0xbf] => start.clear(),
         _ => {}
     }
-    Ok(Box::new(BufReader::with_capacity(MAX_LINE_BYTES, Cursor::new(start).chain(input))))
+    Ok((
+        Box::new(BufReader::with_capacity(MAX_LINE_BYTES, Cursor::new(start.clone()).chain(input))),
+        start,
+    ))
 }
 
 fn first_bytes(input: &mut impl Read) -> io::Result<Vec<u8>> {

@@ -1,4 +1,4 @@
-//! Reading allocation logs and replaying them through a pool.
+//! Recording a pool's allocations, and replaying RMM logs and PyTorch snapshots through one.
 //!
 //! ```
 //! use device_buddy::{Pool, backend::Sim, trace::{LogReader, Replay}};
@@ -16,16 +16,29 @@
 
 mod crew;
 mod event;
+mod header;
 mod lines;
+mod models;
+mod origins;
+mod page;
 mod perform;
 mod reader;
+mod record;
 mod replay;
+mod row;
 mod script;
+mod snapshot;
+mod source;
 mod verify;
 mod writer;
 
-pub use event::{Action, Event, LogError, LogFault};
+pub use event::{Action, Event, LogError, LogFault, SnapshotFault};
+pub use models::{Modelled, Policy};
+pub use page::Timeline;
 pub use reader::LogReader;
+pub use record::Recorder;
+pub(crate) use record::observer_from_environment;
 pub use replay::{Replay, ReplayError, Report};
 pub use script::Gaps;
+pub use source::{Assumptions, TraceReader};
 pub use verify::Verify;

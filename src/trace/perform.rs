@@ -8,7 +8,9 @@ use super::{
 };
 use crate::{Error, Pool, Uninit, backend::Backend, pool::Marked};
 use std::{
+    collections::VecDeque,
     io,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -25,12 +27,24 @@ pub struct Performer<'a, B: Backend> {
     /// Each with its stream.
     slots: Vec<Option<(Held<B>, u16)>>,
     ranges: LiveRanges,
+    /// The labels for the next allocations, if they are wanted.
+    pub origins: VecDeque<Option<Arc<str>>>,
+    /// After each step so far, if they are wanted: the address that it allocated, and the reserved bytes.
+    pub placements: Option<Vec<(u64, usize)>>,
 }
 
 impl<'a, B: Backend> Performer<'a, B> {
     pub fn new(pool: &Pool<B>, verify: Verify, log: Option<LogWriter<'a>>) -> Self {
         let (streams, ranges) = (vec![pool.clone()], LiveRanges::default());
-        Self { streams, verify, log, slots: Vec::new(), ranges }
+        Self {
+            streams,
+            verify,
+            log,
+            slots: Vec::new(),
+            ranges,
+            origins: VecDeque::new(),
+            placements: None,
+        }
     }
 
     pub fn resize(&mut self, slots: usize) {
@@ -51,13 +65,25 @@ impl<'a, B: Backend> Performer<'a, B> {
                 }
                 None => self.free(step)?,
             }
+            if let Some(placements) = &mut self.placements {
+                let address = match &self.slots[step.slot] {
+                    Some((Held::Plain(buffer), _)) => pointer_of(buffer),
+                    Some((Held::Marked(marked), _)) => pointer_of(&marked.buffer),
+                    None => 0,
+                };
+                placements.push((address, self.streams[0].reserved_bytes()));
+            }
         }
         Ok(start.elapsed())
     }
 
     fn allocate(&mut self, step: &Step, size: usize) -> Result<Held<B>, ReplayError> {
         let Step { line, place, .. } = *step;
-        let buffer = self.streams[usize::from(place.stream)].alloc_bytes(size);
+        let pool = &self.streams[usize::from(place.stream)];
+        let buffer = match self.origins.pop_front().flatten() {
+            Some(origin) => pool.labelled(origin).alloc_bytes(size),
+            None => pool.alloc_bytes(size),
+        };
         match (&mut self.log, &buffer) {
             (Some(log), Ok(buffer)) => {
                 log.write(place, Action::Allocate, pointer_of(buffer), size)?
@@ -107,13 +133,19 @@ impl<'a, B: Backend> Performer<'a, B> {
 }
 
 pub fn at_line(line: u64) -> impl Fn(Error) -> ReplayError {
-    move |error| ReplayError::Pool { line, error }
+    move |mut error| {
+        // Their call site is this file's, which tells the user nothing.
+        if let Error::OutOfMemory(report) = &mut error {
+            report.holders.clear();
+        }
+        ReplayError::Pool { line, error }
+    }
 }
 
-/// Null for an empty buffer. Offsets repeat between chunks, so those get a tebibyte each.
+/// Null for an empty buffer.
 fn pointer_of<B: Backend>(buffer: &Uninit<u8, B>) -> u64 {
     match buffer.len() {
         0 => 0,
-        _ => ((buffer.address_space() as u64) << 40) + buffer.address() as u64,
+        _ => buffer.unique_address(),
     }
 }

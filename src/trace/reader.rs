@@ -1,68 +1,96 @@
 //! Reading RMM's CSV logs.
 
-use super::{Action, Event, LogError, LogFault, lines::Lines};
-use std::{fmt, io::Read};
+use super::{
+    Action, Assumptions, Event, LogError, LogFault,
+    header::Header,
+    lines::{Lines, decode},
+    origins::Origins,
+};
+use std::{
+    fmt,
+    io::{BufRead, Read},
+};
 
-/// A title or notes may stand above the header.
-const MAX_LINES_TO_HEADER: u64 = 100;
 const HANDLE: &str = "0x and hex digits, or a whole number";
-const SEPARATORS: [u8; 4] = *b",;\t|";
-const COLUMNS: [&str; 3] = ["Action", "Pointer", "Size"];
-const OPTIONAL_COLUMNS: [&str; 2] = ["Thread", "Stream"];
+/// Twice the rows that a spreadsheet has.
+pub(super) const MAX_BLANK_ROWS: usize = 1 << 21;
 
-/// Where `COLUMNS` and `OPTIONAL_COLUMNS` are.
-type Positions = ([usize; 3], [Option<usize>; 2]);
-
-/// The events of an RMM log, plain or gzipped, read as they are needed.
+/// The events of an RMM log of any age, plain or gzipped, read as they are needed.
 ///
-/// It finds the columns `Action`, `Pointer` and `Size`, and any `Thread` and `Stream`, by name, in any
-/// order and letter case, and ignores the rest. It ends after its first error.
+/// It finds the columns `Action`, `Pointer` and `Size`, and any `Thread`, `Stream`, `Label` and `Site`,
+/// by name, in any order and letter case, and ignores the rest. It ends after its first error.
 pub struct LogReader<'a> {
     lines: Lines<'a>,
-    row: Row,
-    positions: Positions,
-    /// How many columns there are in all.
-    width: usize,
+    header: Header,
+    origins: Origins,
+    assumptions: Assumptions,
+    /// The line that was read last is a row that has not been given yet.
+    has_row: bool,
     has_ended: bool,
 }
 
 impl<'a> LogReader<'a> {
     /// Reads as far as the header.
     pub fn new(input: impl Read + 'a) -> Result<Self, LogError> {
-        let mut lines = Lines::new(input)?;
-        match find_header(&mut lines) {
-            Ok((row, positions)) => {
-                Ok(Self { width: row.filled_len(), lines, row, positions, has_ended: false })
-            }
-            Err(fault @ LogFault::NoHeader) => Err(LogError { line: 1, fault }),
-            Err(fault) => Err(LogError { line: lines.number, fault }),
-        }
+        Self::decoded(decode(input)?.0)
+    }
+
+    pub(super) fn decoded(input: Box<dyn BufRead + 'a>) -> Result<Self, LogError> {
+        let mut lines = Lines::new(input);
+        let header = Header::find(&mut lines).map_err(|fault| match fault {
+            LogFault::NoHeader => LogError { line: 1, fault },
+            fault => LogError { line: lines.number, fault },
+        })?;
+        let assumptions = Assumptions { lacks_header: header.is_assumed, ..Assumptions::default() };
+        let (origins, has_row) = (Origins::default(), header.is_assumed);
+        Ok(Self { lines, header, origins, assumptions, has_row, has_ended: false })
+    }
+
+    /// What it has assumed so far.
+    pub fn assumptions(&self) -> Assumptions {
+        self.assumptions
     }
 
     fn read_event(&mut self) -> Result<Option<Event>, LogFault> {
-        while self.lines.advance()? {
-            self.row.split(&self.lines.text);
-            let found = self.row.filled_len();
-            if found == 0 {
-                continue;
+        for _ in 0..=MAX_BLANK_ROWS {
+            let has_line = std::mem::take(&mut self.has_row) || self.lines.advance()?;
+            let Header { row, width, .. } = &mut self.header;
+            row.split(&self.lines.text);
+            let (found, expected) = (row.filled_len(), *width);
+            let is_short = found > 0 && (row.len() < expected || row.field(found - 1) == b"0x");
+            if self.lines.is_cut_off || (is_short && !self.lines.has_ending) {
+                self.assumptions.cut_off_at = Some(self.lines.number);
+                return Ok(None);
             }
-            // Too few is a row that was cut off; too many, a separator inside a number.
-            if found > self.width || self.row.len() < self.width {
-                return Err(LogFault::FieldCount { found, expected: self.width });
+            match found {
+                _ if !has_line => return Ok(None),
+                0 => {}
+                // Too many is a separator inside a number.
+                _ if found > expected || row.len() < expected => {
+                    return Err(LogFault::FieldCount { found, expected });
+                }
+                _ => return self.parse_row().map(Some),
             }
-            let [action, pointer, size] = self.positions.0.map(|at| self.row.field(at));
-            let [thread, stream] =
-                self.positions.1.map(|at| at.map_or(&[][..], |at| self.row.field(at)));
-            let action =
-                parse(action, "Action", "allocate, free or allocate failure", parse_action)?;
-            let pointer = parse(pointer, "Pointer", HANDLE, parse_pointer)?;
-            let size = parse(size, "Size", "a whole number of bytes, in plain digits", parse_size)?;
-            let thread = parse(thread, "Thread", HANDLE, parse_name)?;
-            let stream = parse(stream, "Stream", HANDLE, parse_name)?;
-            let line = self.lines.number;
-            return Ok(Some(Event { line, action, pointer, size, thread, stream }));
         }
-        Ok(None)
+        Err(LogFault::TooManyBlankRows)
+    }
+
+    fn parse_row(&mut self) -> Result<Event, LogFault> {
+        let Header { row, needed, optional, .. } = &self.header;
+        let [action, pointer, size] = needed.map(|at| row.field(at));
+        let [thread, stream, label, site] =
+            optional.map(|at| at.map_or(&[][..], |at| row.field(at)));
+        let origin = String::from_utf8_lossy(if label.is_empty() { site } else { label });
+        Ok(Event {
+            line: self.lines.number,
+            action: parse(action, "Action", "allocate, free or allocate failure", parse_action)?,
+            pointer: parse(pointer, "Pointer", HANDLE, parse_pointer)?,
+            size: parse(size, "Size", "a whole number of bytes, in plain digits", parse_size)?,
+            thread: parse(thread, "Thread", HANDLE, parse_name)?,
+            stream: parse(stream, "Stream", HANDLE, parse_name)?,
+            // An apostrophe keeps a spreadsheet from taking text for a formula.
+            origin: self.origins.intern(origin.strip_prefix('\'').unwrap_or(&origin)),
+        })
     }
 }
 
@@ -85,31 +113,6 @@ impl fmt::Debug for LogReader<'_> {
     }
 }
 
-/// The header as a row, which knows the separator, and the positions of our columns in it.
-fn find_header(lines: &mut Lines<'_>) -> Result<(Row, Positions), LogFault> {
-    while lines.number < MAX_LINES_TO_HEADER && lines.advance()? {
-        for mut row in SEPARATORS.map(Row::new) {
-            row.split(&lines.text);
-            let named = |name: &'static str| {
-                let row = &row;
-                (0..row.len())
-                    .filter(move |&at| row.field(at).eq_ignore_ascii_case(name.as_bytes()))
-            };
-            if let [Some(action), Some(pointer), Some(size)] =
-                COLUMNS.map(|name| named(name).next())
-            {
-                let optional = OPTIONAL_COLUMNS.map(|name| named(name).next());
-                let mut names = COLUMNS.into_iter().chain(OPTIONAL_COLUMNS);
-                return match names.find(|name| named(name).count() > 1) {
-                    Some(name) => Err(LogFault::RepeatedColumn(name)),
-                    None => Ok((row, ([action, pointer, size], optional))),
-                };
-            }
-        }
-    }
-    Err(LogFault::NoHeader)
-}
-
 fn parse<T>(
     field: &[u8],
     column: &'static str,
@@ -122,9 +125,13 @@ fn parse<T>(
     })
 }
 
-fn parse_action(text: &str) -> Option<Action> {
-    let actions = [Action::Allocate, Action::Free, Action::AllocateFailure];
-    actions.into_iter().find(|action| text.eq_ignore_ascii_case(action.name()))
+pub(super) fn parse_action(text: &str) -> Option<Action> {
+    let actions = [Action::Allocate, Action::Free, Action::AllocateFailure, Action::Reallocate];
+    let mut names = actions
+        .map(|action| (action.name(), action))
+        .into_iter()
+        .chain([("alloc", Action::Allocate)]);
+    names.find(|(name, _)| text.eq_ignore_ascii_case(name)).map(|(_, action)| action)
 }
 
 fn parse_pointer(text: &str) -> Option<u64> {
@@ -146,44 +153,4 @@ fn parse_name(text: &str) -> Option<u64> {
 /// thousands separator, so that is refused.
 fn parse_size(text: &str) -> Option<usize> {
     text.strip_suffix(".0").or_else(|| text.strip_suffix(".00")).unwrap_or(text).parse().ok()
-}
-
-/// One line as CSV fields. A quote never spans lines, so a stray one cannot swallow rows.
-struct Row {
-    csv: csv_core::Reader,
-    bytes: Vec<u8>,
-    /// Where each field ends in `bytes`.
-    ends: Vec<usize>,
-}
-
-impl Row {
-    fn new(separator: u8) -> Self {
-        let csv = csv_core::ReaderBuilder::new().delimiter(separator).build();
-        Self { csv, bytes: Vec::new(), ends: Vec::new() }
-    }
-
-    fn split(&mut self, line: &[u8]) {
-        // Unquoting never lengthens a line, and each field but the last takes a separator.
-        self.bytes.resize(line.len() + 1, 0);
-        self.ends.resize(line.len() + 2, 0);
-        self.csv.reset();
-        let (_, _, written, ended) = self.csv.read_record(line, &mut self.bytes, &mut self.ends);
-        let (_, _, _, last) =
-            self.csv.read_record(&[], &mut self.bytes[written..], &mut self.ends[ended..]);
-        self.ends.truncate(ended + last);
-    }
-
-    fn len(&self) -> usize {
-        self.ends.len()
-    }
-
-    /// Leaves out the empty fields at the end, which spreadsheets add.
-    fn filled_len(&self) -> usize {
-        (0..self.len()).rfind(|&at| !self.field(at).is_empty()).map_or(0, |last| last + 1)
-    }
-
-    fn field(&self, at: usize) -> &[u8] {
-        let start = at.checked_sub(1).map_or(0, |before| self.ends[before]);
-        self.bytes[start..self.ends[at]].trim_ascii()
-    }
 }

@@ -1,8 +1,9 @@
 //! Driving a real pool with a log.
 
 use super::{
-    Event, Gaps, LogError, Verify,
+    Action, Event, Gaps, LogError, Modelled, Timeline, Verify,
     crew::Crew,
+    models::Models,
     perform::{Performer, at_line},
     script::{Script, Step},
     writer::LogWriter,
@@ -15,6 +16,7 @@ use crate::{
 use std::{
     fmt,
     io::{self, Write},
+    sync::Arc,
     thread,
     time::Duration,
 };
@@ -33,15 +35,17 @@ pub struct Replay<'a, B: Backend> {
     verify: Verify,
     log: Option<Box<dyn Write + Send + 'a>>,
     new_stream: Option<NewStream<'a, B>>,
+    models: Models,
+    timeline: Option<&'a mut Timeline>,
 }
 
 /// What a replay measured.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Report {
     /// How many there were. Each was also freed.
     pub allocations: u64,
-    /// The most bytes that were requested and live at once.
+    /// The most bytes that were requested and live at once: the lower bound for any allocator.
     pub peak_live_bytes: usize,
     /// The most that the pool held from its backend.
     pub peak_reserved_bytes: usize,
@@ -51,6 +55,8 @@ pub struct Report {
     pub elapsed: Duration,
     /// What the log left open.
     pub gaps: Gaps,
+    /// What other allocators would have reserved, if the replay was to [compare](Replay::compare).
+    pub models: Vec<Modelled>,
 }
 
 impl Report {
@@ -124,7 +130,14 @@ pub enum ReplayError {
 impl<'a, B: Backend> Replay<'a, B> {
     /// A replay on `pool`, with no checks and no log.
     pub fn new(pool: &'a Pool<B>) -> Self {
-        Self { pool, verify: Verify::Off, log: None, new_stream: None }
+        Self {
+            pool,
+            verify: Verify::Off,
+            log: None,
+            new_stream: None,
+            models: Models::default(),
+            timeline: None,
+        }
     }
 
     /// Checks the pool along the way.
@@ -149,6 +162,18 @@ impl<'a, B: Backend> Replay<'a, B> {
         self
     }
 
+    /// Also runs the log through a model of each [`Policy`](super::Policy), under the pool's limit.
+    pub fn compare(mut self) -> Self {
+        self.models = Models::all(self.pool.limit());
+        self
+    }
+
+    /// Notes the run in `timeline`, as far as it gets, for a page.
+    pub fn timeline(mut self, timeline: &'a mut Timeline) -> Self {
+        self.timeline = Some(timeline);
+        self
+    }
+
     /// Replays `events`, and frees what they leave live. Resets the pool's peaks first.
     pub fn run(
         mut self,
@@ -156,6 +181,11 @@ impl<'a, B: Backend> Replay<'a, B> {
     ) -> Result<Report, ReplayError> {
         let log = self.log.take().map(LogWriter::new).transpose()?;
         let performer = Mutex::new(Performer::new(self.pool, self.verify, log));
+        if let Some(timeline) = &mut self.timeline {
+            let models = self.models.results().into_iter().map(|it| it.policy.name());
+            timeline.start(&Vec::from_iter(["device-buddy"].into_iter().chain(models)));
+            performer.lock().placements = Some(Vec::new());
+        }
         let report = thread::scope(|scope| {
             self.replay(events.into_iter().fuse(), &performer, &mut Crew::new(scope))
         });
@@ -177,10 +207,16 @@ impl<'a, B: Backend> Replay<'a, B> {
 
         let mut has_ended = false;
         while !has_ended {
-            let mut steps = Vec::new();
+            let (mut steps, mut origins) = (Vec::new(), Vec::new());
             while steps.len() < BATCH_STEPS && !has_ended {
                 match events.next() {
-                    Some(event) => script.translate(event?, &mut steps)?,
+                    Some(event) => {
+                        let event = event?;
+                        script.translate(&event, &mut steps)?;
+                        let allocates =
+                            matches!(event.action, Action::Allocate | Action::Reallocate);
+                        origins.extend(allocates.then_some(event.origin));
+                    }
                     None => {
                         script.finish(&mut steps);
                         has_ended = true;
@@ -189,15 +225,22 @@ impl<'a, B: Backend> Replay<'a, B> {
             }
             let line = steps.last().map_or(1, |step| step.line);
             self.make_room(script.slots, &steps, &mut performer.lock())?;
-            allocations += steps.iter().filter(|step| step.size.is_some()).count() as u64;
-
-            for turn in steps.chunk_by(|a, b| a.place.thread == b.place.thread) {
-                let (first, turn) = (turn[0], turn.to_vec());
-                let work = move || performer.lock().perform(&turn);
-                let taken = crew.turn(first.place.thread.into(), work);
-                elapsed +=
-                    taken.map_err(|error| ReplayError::Thread { line: first.line, error })??;
+            allocations += origins.len() as u64;
+            if self.pool.is_recorded() {
+                performer.lock().origins = origins.iter().cloned().collect();
             }
+
+            let outcome =
+                steps.chunk_by(|a, b| a.place.thread == b.place.thread).try_for_each(|turn| {
+                    let (first, turn) = (turn[0], turn.to_vec());
+                    let work = move || performer.lock().perform(&turn);
+                    let taken = crew.turn(first.place.thread.into(), work);
+                    elapsed += taken
+                        .map_err(|error| ReplayError::Thread { line: first.line, error })??;
+                    Ok::<_, ReplayError>(())
+                });
+            self.follow(&steps, &origins, &mut performer.lock());
+            outcome?;
 
             if self.verify != Verify::Off && (has_ended || allocations >= next_check) {
                 self.pool.check().map_err(|found| at_line(line)(found.into()))?;
@@ -214,7 +257,38 @@ impl<'a, B: Backend> Replay<'a, B> {
             backend_calls: stats.backend_calls - calls_before,
             elapsed,
             gaps: script.gaps,
+            models: self.models.results(),
         })
+    }
+
+    /// Takes the models and the timeline through the steps that the pool has made.
+    fn follow(
+        &mut self,
+        steps: &[Step],
+        origins: &[Option<Arc<str>>],
+        performer: &mut Performer<'_, B>,
+    ) {
+        let Some((timeline, placements)) =
+            self.timeline.as_mut().zip(performer.placements.as_mut())
+        else {
+            return steps.iter().for_each(|step| self.models.perform(step));
+        };
+        let (mut origins, mut reserved) = (origins.iter(), Vec::new());
+        for (step, (address, ours)) in steps.iter().zip(placements.drain(..)) {
+            self.models.perform(step);
+            reserved.clear();
+            reserved.extend([Some(ours)].into_iter().chain(self.models.reserved()));
+            match step.size {
+                Some(size) => timeline.allocate(
+                    step.slot,
+                    address,
+                    size,
+                    origins.next().and_then(Option::as_ref),
+                    &reserved,
+                ),
+                None => timeline.free(step.slot, &reserved),
+            }
+        }
     }
 
     fn make_room(

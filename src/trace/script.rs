@@ -86,19 +86,24 @@ impl Script {
         }
     }
 
-    pub fn translate(&mut self, event: Event, steps: &mut Vec<Step>) -> Result<(), LogError> {
-        let Event { line, action, pointer, size, .. } = event;
+    pub fn translate(&mut self, event: &Event, steps: &mut Vec<Step>) -> Result<(), LogError> {
+        let Event { line, action, pointer, size, .. } = *event;
         self.last_line = line;
         // All empty allocations may share the null pointer, and need not be freed.
         let is_empty = pointer == 0 && size == 0;
+        if action == Action::Reallocate
+            && let Some(made) = self.live.remove(&pointer)
+        {
+            steps.push(self.free(made));
+        }
         match action {
             Action::AllocateFailure => self.gaps.failed_allocations += 1,
-            Action::Allocate => {
+            Action::Allocate | Action::Reallocate => {
                 let slot = self.vacant.pop().unwrap_or(self.slots);
                 self.slots = self.slots.max(slot + 1);
                 self.live_bytes += size as u128;
                 self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
-                let step = Step { line, slot, size: Some(size), place: self.place_of(&event) };
+                let step = Step { line, slot, size: Some(size), place: self.place_of(event) };
                 steps.push(step);
                 match self.live.entry(pointer) {
                     _ if is_empty => steps.push(self.free(step)),
@@ -111,7 +116,7 @@ impl Script {
             }
             Action::Free if is_empty => {}
             Action::Free => match self.live.remove(&pointer) {
-                Some(made) => steps.push(Step { place: self.place_of(&event), ..self.free(made) }),
+                Some(made) => steps.push(Step { place: self.place_of(event), ..self.free(made) }),
                 None => self.gaps.unmatched_frees += 1,
             },
         }
@@ -134,7 +139,7 @@ impl Script {
     /// Frees whatever is still live, oldest first, each where it was allocated.
     pub fn finish(&mut self, steps: &mut Vec<Step>) {
         let mut live: Vec<_> = self.live.drain().map(|(_, made)| made).collect();
-        live.sort_unstable_by_key(|made| made.line);
+        live.sort_unstable_by_key(|made| (made.line, made.slot));
         self.gaps.unfreed_allocations = live.len() as u64;
         steps.extend(live.into_iter().map(|made| self.free(made)));
     }

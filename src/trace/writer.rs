@@ -2,9 +2,32 @@
 
 use super::{Action, script::Place};
 use std::{
+    fmt,
     io::{self, BufWriter, Write},
-    time::Instant,
+    time::{Duration, Instant},
 };
+
+pub const HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream";
+
+/// Prints as the columns of `HEADER`.
+pub struct Row {
+    pub thread: u64,
+    pub time: Duration,
+    pub action: Action,
+    pub pointer: u64,
+    pub size: usize,
+    pub stream: u64,
+}
+
+impl fmt::Display for Row {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { thread, time, action, pointer, size, stream } = self;
+        let (seconds, micros, action) = (time.as_secs(), time.subsec_micros(), action.name());
+        let (hours, minutes, seconds) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
+        write!(f, "{thread},{hours:02}:{minutes:02}:{seconds:02}.{micros:06},")?;
+        write!(f, "{action},{pointer:#x},{size},{stream:#x}")
+    }
+}
 
 /// Times count from its creation.
 pub struct LogWriter<'a> {
@@ -15,7 +38,7 @@ pub struct LogWriter<'a> {
 impl<'a> LogWriter<'a> {
     pub fn new(output: Box<dyn Write + Send + 'a>) -> io::Result<Self> {
         let mut output = BufWriter::new(output);
-        writeln!(output, "Thread,Time,Action,Pointer,Size,Stream")?;
+        writeln!(output, "{HEADER}")?;
         Ok(Self { output, start: Instant::now() })
     }
 
@@ -26,14 +49,8 @@ impl<'a> LogWriter<'a> {
         pointer: u64,
         size: usize,
     ) -> io::Result<()> {
-        let time = self.start.elapsed();
-        let (seconds, micros, action) = (time.as_secs(), time.subsec_micros(), action.name());
-        let (hours, minutes, seconds) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
-        writeln!(
-            self.output,
-            "{},{hours:02}:{minutes:02}:{seconds:02}.{micros:06},{action},{pointer:#x},{size},{:#x}",
-            place.thread_name, place.stream_name
-        )
+        let (thread, stream, time) = (place.thread_name, place.stream_name, self.start.elapsed());
+        writeln!(self.output, "{}", Row { thread, time, action, pointer, size, stream })
     }
 
     pub fn flush(&mut self) -> io::Result<()> {

@@ -55,12 +55,15 @@ fn the_figures_are_exact_whenever_racing_threads_pause<B: Backend>(rig: &Rig<B>)
         };
         let held = shared.lock().unwrap();
         assert_eq!(stats.live_blocks, held.len());
-        assert_eq!(stats.requested_bytes, held.iter().map(|(buffer, _)| buffer.size()).sum());
+        assert_eq!(
+            stats.requested_bytes,
+            held.iter().map(|(buffer, _)| buffer.size()).sum::<usize>()
+        );
         assert_eq!(stats.live_bytes, bytes_in(BlockState::Live));
         assert_eq!(stats.cached_bytes, bytes_in(BlockState::Cached));
         assert_eq!(stats.idle_bytes, stats.cached_bytes + bytes_in(BlockState::Idle));
         let cached = workers.iter().map(|worker| worker.run(Pool::thread_cached_bytes));
-        assert_eq!(stats.cached_bytes, cached.sum());
+        assert_eq!(stats.cached_bytes, cached.sum::<usize>());
         assert_eq!(stats, audit(&pool));
     }
 }

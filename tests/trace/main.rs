@@ -4,7 +4,10 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod models;
 mod places;
 mod reader;
+mod recorder;
 mod replay;
+mod snapshots;
 mod verify;

@@ -2,7 +2,7 @@
 
 use crate::common::*;
 use device_buddy::trace::{
-    Action::{self, Allocate, AllocateFailure, Free},
+    Action::{self, Allocate, AllocateFailure, Free, Reallocate},
     LogError, LogFault, LogReader,
 };
 use std::io::{self, Read};
@@ -103,12 +103,63 @@ fn input_may_arrive_a_byte_at_a_time_between_interruptions() {
 }
 
 #[test]
-fn a_gzip_file_cut_or_damaged_anywhere_is_an_error() {
-    let whole = gzip(SMALL);
-    for len in 2..whole.len() {
-        let error = read(&whole[..len]).unwrap_err();
-        assert!(matches!(error.fault, LogFault::Io(_)), "cut to {len} bytes: {error}");
+fn a_log_that_is_cut_off_anywhere_gives_its_whole_rows_and_says_so() {
+    for whole in [gzip(SMALL), SMALL.into()] {
+        let mut counts = Vec::new();
+        for len in 2..whole.len() {
+            let Ok(mut reader) = LogReader::new(&whole[..len]) else { continue };
+            let rows = Vec::from_iter(
+                reader.by_ref().map(Result::unwrap).map(|it| (it.action, it.pointer, it.size)),
+            );
+            assert_eq!(rows, SMALL_ROWS[..rows.len()], "cut to {len} bytes");
+            let is_whole = whole[0] == b'T'
+                && (rows.is_empty()
+                    || [&b"\n"[..], b",", b",0", b",0x0"]
+                        .iter()
+                        .any(|it| whole[..len].ends_with(it)));
+            assert!(
+                is_whole || reader.assumptions().cut_off_at == Some(rows.len() as u64 + 2),
+                "{len}"
+            );
+            counts.push(rows.len());
+        }
+        assert!((1..=6).all(|count| counts.contains(&count)) && counts.last() == Some(&6));
     }
+}
+
+#[test]
+fn the_end_of_a_log_is_read_with_no_header() {
+    let reader = LogReader::new(&SMALL.as_bytes()[50..]).unwrap();
+    assert!(reader.assumptions().lacks_header);
+    assert_eq!(read(&SMALL[50..]).unwrap(), SMALL_ROWS[1..]);
+}
+
+#[test]
+fn the_logs_of_rmms_first_logger_are_read() {
+    let log = "Event Type,Device ID,Address,Stream,Size (bytes),Free Memory,Total Memory,Current Allocs,Start,End,Elapsed,Location\n\
+               Alloc,0,0x7f00,0,512,0,0,1,0.1,0.2,0.1,join.cu:40\n\
+               Realloc,0,0x7f00,0,1024,0,0,1,0.3,0.4,0.1,join.cu:41\n\
+               Free,0,0x7f00,0,0,0,0,0,0.5,0.6,0.1,join.cu:42\n";
+    assert_eq!(
+        read(log).unwrap(),
+        [(Allocate, 0x7f00, 512), (Reallocate, 0x7f00, 1024), (Free, 0x7f00, 0)]
+    );
+    let pool = device_buddy::Pool::builder(device_buddy::backend::Sim::new()).build().unwrap();
+    let events = || LogReader::new(log.as_bytes()).unwrap();
+    let report = device_buddy::trace::Replay::new(&pool).run(events()).unwrap();
+    assert_eq!((report.peak_live_bytes, report.gaps), (1024, Default::default()));
+    assert_eq!(events().next().unwrap().unwrap().origin.as_deref(), Some("join.cu:40"));
+}
+
+#[test]
+fn endless_blank_rows_are_not_read_to_their_end() {
+    let error = read_from(SMALL.as_bytes().chain(io::repeat(b'\n'))).unwrap_err();
+    assert!(matches!(error.fault, LogFault::TooManyBlankRows), "{error}");
+}
+
+#[test]
+fn a_damaged_gzip_file_is_an_error() {
+    let whole = gzip(SMALL);
     let mut wrong_checksum = whole.clone();
     wrong_checksum[whole.len() - 8] ^= 1;
     let error = read(wrong_checksum).unwrap_err();
@@ -118,7 +169,7 @@ fn a_gzip_file_cut_or_damaged_anywhere_is_an_error() {
 #[test]
 fn a_bad_value_is_named_with_its_line_and_column() {
     let cases = [
-        ("alloc,0x1,8", r#"Action is "alloc", but must be allocate, free or allocate failure"#),
+        ("take,0x1,8", r#"Action is "take", but must be allocate, free or allocate failure"#),
         ("free,7f00,8", r#"Pointer is "7f00", but must be 0x and hex digits"#),
         ("free,0x,8", r#"Pointer is "0x""#),
         ("free,0x10000000000000000,8", r#"Pointer is "0x10000000000000000""#),
@@ -142,9 +193,6 @@ fn a_row_of_the_wrong_width_is_refused() {
     assert_eq!(message(log_of(&["allocate,0x1"])), expected(2));
     assert_eq!(message(log_of(&["allocate,0x1,1,024"])), expected(4));
     assert_eq!(message(log_of(&["allocate,\"0x1,8", "free,0x1\",8"])), expected(2));
-    // Cut off inside the size, which would otherwise read as a smaller one.
-    let cut = read(&SMALL[..SMALL.len() - 8]).unwrap_err();
-    assert!(matches!(cut, LogError { line: 7, fault: LogFault::FieldCount { .. }, .. }), "{cut}");
 }
 
 #[test]

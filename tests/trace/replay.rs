@@ -23,7 +23,7 @@ fn replay(log: &str) -> Result<Report, ReplayError> {
     outcome
 }
 
-fn figures(report: Report) -> (u64, usize, usize, u64) {
+fn figures(report: &Report) -> (u64, usize, usize, u64) {
     (report.allocations, report.peak_live_bytes, report.peak_reserved_bytes, report.backend_calls)
 }
 
@@ -33,7 +33,7 @@ fn a_small_log_gives_the_figures_worked_out_for_it() {
     for (growth, reserved, calls) in [(Growth::Range, 4 * MIB, 2), (Growth::Chunks, 64 * MIB, 1)] {
         let pool = Pool::builder(Sim::new()).growth(growth).build().unwrap();
         let report = Replay::new(&pool).run(events(SMALL)).unwrap();
-        assert_eq!(figures(report), (3, 4 * MIB, reserved, calls));
+        assert_eq!(figures(&report), (3, 4 * MIB, reserved, calls));
         assert_eq!(report.efficiency(), (4 * MIB) as f64 / reserved as f64);
         assert_eq!(report.ns_per_op(), report.elapsed.as_nanos() as f64 / 6.0);
         assert_eq!(report.gaps, Gaps::default());
@@ -46,14 +46,14 @@ fn each_run_counts_requested_bytes_and_its_own_calls() {
     Replay::new(&pool).run(events(SMALL)).unwrap();
     let report =
         Replay::new(&pool).run(events(&log_of(&["allocate,1,100000", "allocate,2,100001"])));
-    assert_eq!(figures(report.unwrap()), (2, 200_001, 4 * MIB, 0));
+    assert_eq!(figures(&report.unwrap()), (2, 200_001, 4 * MIB, 0));
 }
 
 #[test]
 fn a_log_with_no_rows_has_finite_figures() {
     let report = replay(&log_of(&[])).unwrap();
     assert_eq!(
-        (figures(report), report.efficiency(), report.ns_per_op()),
+        (figures(&report), report.efficiency(), report.ns_per_op()),
         ((0, 0, 0, 0), 1.0, 0.0)
     );
 }
@@ -72,7 +72,7 @@ fn gaps_in_a_log_are_counted_and_bridged() {
 fn empty_allocations_may_share_the_null_pointer() {
     let rows = ["allocate,(nil),0", "allocate,0x0,0", "allocate,0x5,0", "free,0,0", "free,0x5,0"];
     let report = replay(&log_of(&rows)).unwrap();
-    assert_eq!((figures(report), report.gaps), ((3, 0, 0, 0), Gaps::default()));
+    assert_eq!((figures(&report), report.gaps), ((3, 0, 0, 0), Gaps::default()));
 }
 
 #[test]
@@ -99,7 +99,7 @@ fn the_written_log_has_the_pools_addresses_and_replays_alike() {
     let report = Replay::new(&pool).log(&mut log).run(events(SMALL)).unwrap();
     let log = String::from_utf8(log).unwrap();
     assert!(log.starts_with("Thread,Time,Action,Pointer,Size,Stream\n7,00:"), "{log}");
-    assert_eq!(figures(replay(&log).unwrap()), figures(report));
+    assert_eq!(figures(&replay(&log).unwrap()), figures(&report));
 
     let base = pool.blocks()[0].start;
     let written = events(&log).map(Result::unwrap).map(|it| (it.action, it.size, it.pointer));
@@ -125,7 +125,7 @@ fn the_bundled_traces_have_their_known_figures_and_fit_tightly() {
     for (name, count, peak_mib) in traces {
         let reader = LogReader::new(File::open(bundled(name)).unwrap()).unwrap();
         let (pool, events) = (pool(), Vec::from_iter(reader.map(Result::unwrap)));
-        let run = |verify| Replay::new(&pool).verify(verify).run(events.iter().copied().map(Ok));
+        let run = |verify| Replay::new(&pool).verify(verify).run(events.iter().cloned().map(Ok));
         let report = run(Verify::Addresses).unwrap();
         assert_eq!((events.len() as u64, 2 * report.allocations), (count, count), "{name}");
         assert_eq!(report.peak_live_bytes / MIB, peak_mib, "{name}");

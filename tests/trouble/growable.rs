@@ -62,6 +62,16 @@ fn its_elements_count_against_its_budget<B: Backend>(rig: &Rig<B>) {
     assert_eq!((budget.usage().requested_bytes, budget.usage().buffers), (100, 1));
 }
 
+#[test]
+fn growth_that_the_pool_refuses_leaves_the_budgets_peak() {
+    let pool = device_buddy::Pool::builder(Sim::new()).limit(4 * MIB).build().unwrap();
+    let budget = pool.budget("cache", GIB);
+    let mut cache = budget.alloc_growable::<u8>(GIB).unwrap();
+    cache.resize(MIB).unwrap();
+    assert!(cache.resize(8 * MIB).is_err());
+    assert_eq!(budget.usage().peak_requested_bytes, MIB);
+}
+
 fn it_shrinks_only_after_the_work_on_it(rig: &Rig<Sim>) {
     let pool = rig.pool();
     let sim = &pool.backend().inner;

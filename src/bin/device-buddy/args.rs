@@ -14,7 +14,7 @@ pub struct Args {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run allocation logs through a pool, and report its memory use and speed
+    /// Run traces through a pool, and report its memory use and speed beside models of other allocators
     #[command(after_help = "Exit status: 0 done; 1 the work does not fit or a check failed; \
                             2 bad usage or bad input.")]
     Replay(ReplayArgs),
@@ -22,7 +22,7 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct ReplayArgs {
-    /// RMM logs, plain or gzipped; each gets a new pool
+    /// RMM logs or PyTorch snapshots, plain or gzipped; - is standard input. Each gets a new pool
     #[arg(required = true, value_name = "TRACE")]
     pub traces: Vec<PathBuf>,
 
@@ -49,6 +49,18 @@ pub struct ReplayArgs {
     /// Write the run as an RMM log, with the addresses that the pool chose
     #[arg(long, value_name = "OUT.csv")]
     pub log: Option<PathBuf>,
+
+    /// Write the run's last million events as a snapshot for PyTorch's viewer
+    #[arg(long, value_name = "OUT.pickle")]
+    pub snapshot: Option<PathBuf>,
+
+    /// Write a page that shows the run, and opens offline
+    #[arg(long, value_name = "OUT.html")]
+    pub html: Option<PathBuf>,
+
+    /// The device to take from a snapshot [default: the one with the most entries]
+    #[arg(long, value_name = "N")]
+    pub device: Option<usize>,
 
     /// Print one JSON object for each trace instead of a table
     #[arg(long)]

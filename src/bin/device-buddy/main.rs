@@ -4,10 +4,12 @@
 
 mod args;
 mod failure;
+mod input;
 mod min_limit;
 mod output;
 mod replay;
 mod report;
+mod warning;
 
 use args::{Args, Command};
 use clap::Parser;

@@ -3,21 +3,30 @@
 use crate::{
     args::{BackendName, GrowthName, ReplayArgs},
     failure::{Failure, Status, warn},
+    input::{Input, is_standard_input},
     min_limit,
     output::Output,
     report::{Printer, Row},
+    warning,
 };
 use device_buddy::{
-    Error, Growth, Pool, Shortage,
+    Error, Growth, Pool, PoolBuilder, Shortage,
     backend::{Backend, BackendError, Host, Sim},
-    trace::{Gaps, LogReader, Replay, ReplayError, Verify},
+    trace::{Recorder, Replay, ReplayError, Timeline, Verify},
 };
-use std::{fs::File, io::ErrorKind, path::Path, process::ExitCode};
+use std::{
+    io::{BufWriter, ErrorKind, Write},
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+/// About what PyTorch's viewer can still open.
+const SNAPSHOT_EVENTS: usize = 1 << 20;
 
 type NewStream<B> = fn(&B) -> Result<<B as Backend>::Stream, BackendError>;
 
 pub fn run(args: &ReplayArgs) -> ExitCode {
-    let outcome = check_log_path(args).and_then(|()| match args.backend {
+    let outcome = check_paths(args).and_then(|()| match args.backend {
         BackendName::Sim => replay_all(args, || Ok(Sim::new()), |sim| Ok(sim.new_stream())),
         BackendName::Host => replay_all(args, || Ok(Host::new()), |_| Ok(())),
         #[cfg(feature = "cuda")]
@@ -39,13 +48,28 @@ pub fn run(args: &ReplayArgs) -> ExitCode {
     ExitCode::from(outcome.unwrap_or_else(|failure| failure.print()) as u8)
 }
 
-fn check_log_path(args: &ReplayArgs) -> Result<(), Failure> {
-    let Some(log) = &args.log else { return Ok(()) };
-    let [trace] = &args.traces[..] else {
-        return Err(Failure::usage("--log takes one trace only"));
-    };
-    if log.canonicalize().is_ok_and(|log| trace.canonicalize().is_ok_and(|trace| trace == log)) {
-        return Err(Failure::in_file(Status::BadInput, log, "--log would overwrite the trace"));
+fn check_paths(args: &ReplayArgs) -> Result<(), Failure> {
+    if args.traces.iter().filter(|trace| is_standard_input(trace)).count() > 1 {
+        return Err(Failure::usage("standard input can be read only once"));
+    }
+    let real = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+    let mut taken = Vec::new();
+    for (option, path) in
+        [("--log", &args.log), ("--snapshot", &args.snapshot), ("--html", &args.html)]
+    {
+        let Some(path) = path else { continue };
+        let [trace] = &args.traces[..] else {
+            return Err(Failure::usage(format!("{option} takes one trace only")));
+        };
+        let mut others = [("the trace", real(trace))].into_iter().chain(taken.iter().cloned());
+        if let Some((other, _)) = others.find(|(_, other)| *other == real(path)) {
+            return Err(Failure::in_file(
+                Status::BadInput,
+                path,
+                format!("{option} would overwrite {other}"),
+            ));
+        }
+        taken.push((option, real(path)));
     }
     Ok(())
 }
@@ -56,15 +80,12 @@ fn replay_all<B: Backend>(
     backend: impl Fn() -> Result<B, Failure>,
     new_stream: NewStream<B>,
 ) -> Result<Status, Failure> {
-    let mut printer = Printer::new(args);
-    let mut status = Status::Done;
+    // With no device, no trace could run.
+    backend()?;
+    let command = Command { args, backend: &backend, new_stream };
+    let (mut printer, mut status) = (Printer::new(args), Status::Done);
     for trace in &args.traces {
-        let pool = build_pool(args, backend()?, args.limit)?;
-        let outcome = match args.min_limit {
-            false => replay_one(args, trace, &pool, new_stream),
-            true => replay_at_least_limit(args, trace, pool, &backend, new_stream),
-        };
-        match outcome {
+        match command.replay(trace) {
             Ok(row) => match printer.print(&row) {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
@@ -76,112 +97,101 @@ fn replay_all<B: Backend>(
     Ok(status)
 }
 
-/// Each try reads the trace again, so that memory does not grow with it.
-fn replay_at_least_limit<'a, B: Backend>(
-    args: &ReplayArgs,
-    trace: &'a Path,
-    unlimited: Pool<B>,
-    backend: impl Fn() -> Result<B, Failure>,
+struct Command<'a, B: Backend> {
+    args: &'a ReplayArgs,
+    backend: &'a dyn Fn() -> Result<B, Failure>,
     new_stream: NewStream<B>,
-) -> Result<Row<'a>, Failure> {
-    if trace.metadata().is_ok_and(|it| !it.is_file()) {
-        return Err(Failure::in_file(
-            Status::BadInput,
-            trace,
-            "--min-limit reads a trace many times, so it must be a file",
-        ));
+}
+
+impl<B: Backend> Command<'_, B> {
+    fn builder(&self, limit: Option<usize>) -> Result<PoolBuilder<B>, Failure> {
+        let builder = Pool::builder((self.backend)()?).limit(limit.unwrap_or(usize::MAX));
+        Ok(match self.args.growth {
+            Some(GrowthName::Range) => builder.growth(Growth::Range),
+            Some(GrowthName::Chunks) => builder.growth(Growth::Chunks),
+            None => builder,
+        })
     }
-    let run = |pool: Pool<B>| {
-        Ok(Replay::new(&pool).streams(|| new_stream(pool.backend())).run(open(trace)?))
-    };
-    let failure = |error| match error {
-        ReplayError::Read(_) => Failure::in_file(Status::BadInput, trace, error),
-        _ => Failure::in_file(Status::WorkFailed, trace, error),
-    };
-    let limited = |limit| build_pool(args, backend()?, Some(limit));
-    let limit = min_limit::search(&run(unlimited)?.map_err(failure)?, |limit| {
-        match run(limited(limit)?)? {
+
+    fn replay_on<'p>(&self, pool: &'p Pool<B>) -> Replay<'p, B> {
+        let new_stream = self.new_stream;
+        Replay::new(pool).streams(move || new_stream(pool.backend()))
+    }
+
+    /// Each try reads the trace again, so that memory does not grow with it.
+    fn least_limit(&self, input: &Input<'_>) -> Result<usize, Failure> {
+        let run = |limit| {
+            let pool = self.builder(limit)?.build().map_err(Failure::usage)?;
+            Ok(self.replay_on(&pool).run(input.open()?))
+        };
+        let unlimited = run(None)?.map_err(|error| failure(input, error))?;
+        min_limit::search(&unlimited, |limit| match run(Some(limit))? {
             Ok(_) => Ok(true),
             Err(ReplayError::Pool { error: Error::OutOfMemory(report), .. })
                 if report.cause == Shortage::Limit =>
             {
                 Ok(false)
             }
-            Err(error) => Err(failure(error)),
+            Err(error) => Err(failure(input, error)),
+        })
+    }
+
+    fn replay<'t>(&self, trace: &'t Path) -> Result<Row<'t>, Failure> {
+        let (args, input) = (self.args, Input::new(trace, self.args.device, self.args.min_limit)?);
+        let min_limit = args.min_limit.then(|| self.least_limit(&input)).transpose()?;
+        let mut events = input.open()?;
+        let create = |path: &Option<PathBuf>| path.as_deref().map(Output::create).transpose();
+        let (log, snapshot, page) =
+            (create(&args.log)?, create(&args.snapshot)?, create(&args.html)?);
+
+        let (recorder, mut timeline) = (Recorder::ring(SNAPSHOT_EVENTS), Timeline::new());
+        let builder = self.builder(min_limit.or(args.limit))?;
+        let builder = if snapshot.is_some() { builder.record(&recorder) } else { builder };
+        let pool = builder.build().map_err(Failure::usage)?;
+        let mut replay =
+            self.replay_on(&pool).compare().verify(match (args.verify, args.backend) {
+                (false, _) => Verify::Off,
+                (true, BackendName::Sim) => Verify::Addresses,
+                (true, _) => Verify::Contents,
+            });
+        if let Some(log) = &log {
+            replay = replay.log(&log.file);
         }
-    })?;
-    Ok(Row { min_limit: Some(limit), ..replay_one(args, trace, &limited(limit)?, new_stream)? })
-}
+        if page.is_some() {
+            replay = replay.timeline(&mut timeline);
+        }
+        let outcome = match (replay.run(&mut events), &log) {
+            (Err(error @ ReplayError::Read(_)), _) => return Err(input.bad(error)),
+            (Err(error @ ReplayError::Write(_)), Some(log)) => return Err(log.bad(error)),
+            (outcome, _) => outcome,
+        };
+        let assumptions = { events }.assumptions();
 
-fn open(trace: &Path) -> Result<LogReader<'static>, Failure> {
-    let bad = |cause: &dyn std::fmt::Display| Failure::in_file(Status::BadInput, trace, cause);
-    LogReader::new(File::open(trace).map_err(|error| bad(&error))?).map_err(|error| bad(&error))
-}
+        // A run that did not fit keeps its files, which end with the request that failed.
+        let note = outcome.as_ref().err().map(ToString::to_string);
+        let title = trace.file_name().unwrap_or_default().to_string_lossy();
+        log.map_or(Ok(()), |log| log.keep(|_| Ok(())))?;
+        snapshot.map_or(Ok(()), |it| it.keep(|file| recorder.write_snapshot(file)))?;
+        page.map_or(Ok(()), |page| {
+            page.keep(|file| {
+                let mut output = BufWriter::new(file);
+                timeline
+                    .write_html(&title, note.as_deref(), &mut output)
+                    .and_then(|()| output.flush())
+            })
+        })?;
 
-fn build_pool<B: Backend>(
-    args: &ReplayArgs,
-    backend: B,
-    limit: Option<usize>,
-) -> Result<Pool<B>, Failure> {
-    let mut builder = Pool::builder(backend);
-    match args.growth {
-        Some(GrowthName::Range) => builder = builder.growth(Growth::Range),
-        Some(GrowthName::Chunks) => builder = builder.growth(Growth::Chunks),
-        None => {}
+        let report = outcome.map_err(|error| failure(&input, error))?;
+        warning::text(assumptions, report.gaps).inspect(|text| warn(trace, text));
+        let growth =
+            if pool.growth() == Growth::Range { GrowthName::Range } else { GrowthName::Chunks };
+        Ok(Row { trace, growth, report, min_limit })
     }
-    if let Some(limit) = limit {
-        builder = builder.limit(limit);
-    }
-    builder.build().map_err(Failure::usage)
 }
 
-fn replay_one<'a, B: Backend>(
-    args: &ReplayArgs,
-    trace: &'a Path,
-    pool: &Pool<B>,
-    new_stream: NewStream<B>,
-) -> Result<Row<'a>, Failure> {
-    let bad = |path, cause: &dyn std::fmt::Display| Failure::in_file(Status::BadInput, path, cause);
-    let events = open(trace)?;
-    let log_path = args.log.as_deref().unwrap_or(trace);
-    let log = args.log.as_deref().map(Output::create).transpose();
-    let log = log.map_err(|error| bad(log_path, &error))?;
-
-    let mut replay = Replay::new(pool).streams(|| new_stream(pool.backend())).verify(
-        match (args.verify, args.backend) {
-            (false, _) => Verify::Off,
-            (true, BackendName::Sim) => Verify::Addresses,
-            (true, _) => Verify::Contents,
-        },
-    );
-    if let Some(log) = &log {
-        replay = replay.log(&log.file);
-    }
-    let outcome = match replay.run(events) {
-        Err(error @ ReplayError::Read(_)) => return Err(bad(trace, &error)),
-        Err(error @ ReplayError::Write(_)) => return Err(bad(log_path, &error)),
-        outcome => outcome,
-    };
-    // A run that did not fit keeps its log, which ends with the request that failed.
-    log.map_or(Ok(()), Output::keep).map_err(|error| bad(log_path, &error))?;
-
-    let report = outcome.map_err(|error| Failure::in_file(Status::WorkFailed, trace, error))?;
-    warn_of(trace, report.gaps);
-    let growth =
-        if pool.growth() == Growth::Range { GrowthName::Range } else { GrowthName::Chunks };
-    Ok(Row { trace, growth, report, min_limit: None })
-}
-
-fn warn_of(trace: &Path, gaps: Gaps) {
-    let notes = [
-        (gaps.unmatched_frees, "frees of pointers that it never allocated, skipped"),
-        (gaps.failed_allocations, "failed allocations, skipped"),
-        (gaps.unfreed_allocations, "allocations that it never frees, freed at its end"),
-        (gaps.reassigned_rows, "rows past 64 threads or 256 streams, given to the first one"),
-    ];
-    let notes = notes.iter().filter(|(count, _)| *count > 0);
-    let notes: Vec<_> = notes.map(|(count, what)| format!("{what}: {count}")).collect();
-    if !notes.is_empty() {
-        warn(trace, &format!("the log has {}", notes.join("; ")));
+fn failure(input: &Input<'_>, error: ReplayError) -> Failure {
+    match error {
+        ReplayError::Read(_) => input.bad(error),
+        _ => Failure::in_file(Status::WorkFailed, input.path, error),
     }
 }

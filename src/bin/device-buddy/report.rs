@@ -5,7 +5,7 @@ use crate::{
     failure::printable,
 };
 use bytesize::ByteSize;
-use device_buddy::trace::Report;
+use device_buddy::trace::{Modelled, Report};
 use std::{
     io::{self, Write},
     path::Path,
@@ -20,6 +20,8 @@ const HEADINGS: [&str; 7] = [
     "ns/op",
     "least limit",
 ];
+
+const MODEL_NAME_WIDTH: usize = 27;
 
 pub struct Row<'a> {
     pub trace: &'a Path,
@@ -38,7 +40,7 @@ pub struct Printer<'a> {
 impl<'a> Printer<'a> {
     pub fn new(args: &'a ReplayArgs) -> Self {
         let widths = args.traces.iter().map(|trace| printable(trace).chars().count());
-        Self { args, name_width: widths.fold("trace".len(), usize::max), has_heading: false }
+        Self { args, name_width: widths.fold(MODEL_NAME_WIDTH, usize::max), has_heading: false }
     }
 
     pub fn print(&mut self, row: &Row<'_>) -> io::Result<()> {
@@ -56,6 +58,12 @@ impl<'a> Printer<'a> {
                 "efficiency": report.efficiency(),
                 "backend_calls": report.backend_calls,
                 "ns_per_op": report.ns_per_op(),
+                "lower_bound_bytes": report.peak_live_bytes,
+                "models": Vec::from_iter(report.models.iter().map(|model| serde_json::json!({
+                    "name": model.policy.name(),
+                    "peak_reserved_bytes": model.peak_reserved_bytes,
+                    "failed_at_line": model.failed_at_line,
+                }))),
             });
             if let Some(limit) = row.min_limit {
                 object["min_limit_bytes"] = limit.into();
@@ -65,10 +73,13 @@ impl<'a> Printer<'a> {
 
         if !std::mem::replace(&mut self.has_heading, true) {
             let verified = if self.args.verify { ", verified" } else { "" };
-            writeln!(out, "backend {backend}, growth {growth}{verified}")?;
+            writeln!(
+                out,
+                "backend {backend}, growth {growth}{verified}; peak live is the lower bound"
+            )?;
             self.print_line(out, "trace", HEADINGS)?;
         }
-        let size = |bytes: usize| format!("{:.2}", ByteSize(bytes as u64).display().iec());
+
         let cells = [
             report.allocations.to_string(),
             size(report.peak_live_bytes),
@@ -78,15 +89,43 @@ impl<'a> Printer<'a> {
             format!("{:.0}", report.ns_per_op()),
             size(row.min_limit.unwrap_or(0)),
         ];
-        self.print_line(out, &printable(row.trace), cells.each_ref().map(String::as_str))
+        self.print_line(out, &printable(row.trace), cells.each_ref().map(String::as_str))?;
+        report.models.iter().try_for_each(|model| self.print_model(out, report, model))
+    }
+
+    fn print_model(
+        &self,
+        out: &mut impl Write,
+        report: &Report,
+        model: &Modelled,
+    ) -> io::Result<()> {
+        let name = format!("  model: {}", model.policy.name());
+        if let Some(line) = model.failed_at_line {
+            return writeln!(
+                out,
+                "{name:width$}  runs out of memory at line {line}",
+                width = self.name_width
+            );
+        }
+        let efficiency =
+            report.peak_live_bytes.max(1) as f64 / model.peak_reserved_bytes.max(1) as f64;
+        let (reserved, efficiency) =
+            (size(model.peak_reserved_bytes), format!("{:.1}%", 100.0 * efficiency));
+        self.print_line(out, &name, ["", "", &reserved, &efficiency, "", "", ""])
     }
 
     fn print_line(&self, out: &mut impl Write, name: &str, cells: [&str; 7]) -> io::Result<()> {
         write!(out, "{name:width$}", width = self.name_width)?;
         let columns = HEADINGS.len() - usize::from(!self.args.min_limit);
+        let columns =
+            columns.min(cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1));
         for (cell, heading) in cells.into_iter().zip(HEADINGS).take(columns) {
             write!(out, "  {cell:>width$}", width = heading.len().max(10))?;
         }
         writeln!(out)
     }
+}
+
+fn size(bytes: usize) -> String {
+    format!("{:.2}", ByteSize(bytes as u64).display().iec())
 }

@@ -47,7 +47,7 @@ impl<B: Backend> Pool<B> {
         let (core, lane) = (self.core(), self.shared_lane()?);
         let (mut allocation, address) =
             Allocation::of(self.persist(|| core.alloc_growable(&lane, most))?);
-        allocation.annotate(self.new_note(0, most.site))?;
+        allocation.annotate(self.new_note(address, 0, most.site))?;
         Ok(Growable { allocation, extent: Extent::new(address, 0), max_len, pool: self.clone() })
     }
 }
@@ -86,13 +86,22 @@ impl<T: Pod, B: Backend> Growable<T, B> {
             _ = self.shrink_block();
             return Err(error);
         }
+        core.confirm_charge(block);
         self.extent = new;
+        self.observe_size();
         Ok(())
+    }
+
+    /// To an observer, a new size is a new buffer.
+    fn observe_size(&self) {
+        self.pool.core().observe_free(self.allocation.block.tag, self.extent.address);
+        self.pool.core().observe_allocation(&self.allocation);
     }
 
     fn shrink_block(&self) -> Result<(), Error> {
         let (core, size) = (self.pool.core(), self.extent.size());
         core.recharge(&self.allocation, size)?;
+        self.observe_size();
         core.conclude(core.shrink_block(&self.allocation, self.extent.address, size))
     }
 

@@ -3,14 +3,14 @@
 use super::{Uninit, ViewMut, extent::Extent};
 use crate::{
     backend::{Backend, StoreChoice},
-    pool::Error,
+    pool::{Error, observer::unique_address},
 };
 
 /// Sixteen bytes to put at each end. A buffer too short for both gets what fits.
 pub(crate) type Mark = [u8; 16];
 
 pub(crate) struct Marked<B: Backend> {
-    buffer: Uninit<u8, B>,
+    pub buffer: Uninit<u8, B>,
     mark: Mark,
 }
 
@@ -45,6 +45,10 @@ impl<B: Backend> Marked<B> {
 }
 
 impl<B: Backend> Uninit<u8, B> {
+    pub(crate) fn unique_address(&self) -> u64 {
+        unique_address::<B>(self.allocation.block.tag, self.address())
+    }
+
     /// Addresses can be compared only between buffers for which this is equal.
     pub(crate) fn address_space(&self) -> usize {
         if B::Memory::HAS_ADDRESSES { 0 } else { self.allocation.block.tag.chunk() + 1 }

@@ -5,7 +5,7 @@ use crate::{
     arena::block_size,
     backend::Backend,
     pool::{
-        Error,
+        Error, PoolEvent,
         core::Core,
         holder::Holder,
         state::{State, StoreOf},
@@ -264,6 +264,7 @@ impl<B: Backend> Core<B> {
         self.report_damage(state);
         threads.iter().for_each(|record| *record.pool.lock() = None);
         self.release_quarantine(0);
+        self.observe(|| PoolEvent::Closed);
     }
 }
 

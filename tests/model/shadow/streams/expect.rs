@@ -189,7 +189,7 @@ impl Model {
 
         let books = self.ledger.books();
         assert_eq!(stats.live_blocks, self.live.len());
-        assert_eq!(stats.requested_bytes, found.iter().map(|bytes| bytes.len()).sum());
+        assert_eq!(stats.requested_bytes, found.iter().map(|bytes| bytes.len()).sum::<usize>());
         assert_eq!(stats.live_bytes, bytes(BlockState::Live));
         assert_eq!(stats.cached_bytes, bytes(BlockState::Cached));
         assert_eq!(stats.fenced_bytes, bytes(BlockState::Fenced));

@@ -328,7 +328,7 @@ impl Model {
         self.handles.clear();
         self.live.clear();
         assert_eq!(self.backend.device().violations, [""; 0]);
-        assert_eq!(self.backend.device().held_queues(), [], "a stream outlives the pool");
+        assert_eq!(self.backend.device().held_queues(), [0usize; 0], "a stream outlives the pool");
         let books = self.ledger.books();
         assert_eq!((books.drops, books.regions.len()), (1, 0));
         drop(books);

@@ -1,0 +1,103 @@
+//! The hook through which a pool's events are recorded.
+
+#![cfg_attr(not(feature = "trace"), allow(dead_code))]
+
+use super::{allocation::Allocation, core::Core, notes::Note};
+use crate::{
+    backend::{Backend, StoreChoice},
+    block::{Site, Tag},
+};
+use std::sync::Arc;
+
+/// A buffer's events come in order with those of others at its addresses, and lie between the taking
+/// and the returning of its memory. Empty buffers have none.
+pub(crate) enum PoolEvent<'a> {
+    /// `stream` is 0 for the pool's first, and never 1 or 2, which mean something to CUDA.
+    Allocated {
+        address: u64,
+        size: usize,
+        stream: u64,
+        label: Option<&'a Arc<str>>,
+        site: Site,
+    },
+    Labelled {
+        address: u64,
+        label: &'a Arc<str>,
+    },
+    Freed {
+        address: u64,
+    },
+    Refused {
+        size: usize,
+        device_free: Option<usize>,
+    },
+    /// These two are for memory that has addresses, and may come under the growth lock.
+    Took {
+        address: u64,
+        size: usize,
+        is_range: bool,
+    },
+    Returned {
+        address: u64,
+        size: usize,
+        is_range: bool,
+    },
+    /// The last `Pool` value has gone.
+    Closed,
+}
+
+/// It does not call the pool.
+pub(crate) trait Observer: Send + Sync {
+    fn observe(&self, event: PoolEvent<'_>);
+}
+
+/// Offsets repeat between chunks, so those get a tebibyte each.
+pub(crate) fn unique_address<B: Backend>(tag: Tag, address: usize) -> u64 {
+    let space = if B::Memory::HAS_ADDRESSES { 0 } else { tag.chunk() as u64 + 1 };
+    (space << 40) + address as u64
+}
+
+impl<B: Backend> Core<B> {
+    #[inline]
+    pub fn observe<'a>(&self, event: impl FnOnce() -> PoolEvent<'a>) {
+        if let Some(observer) = &self.source.observer {
+            observer.observe(event());
+        }
+    }
+
+    pub fn is_observed(&self) -> bool {
+        self.source.observer.is_some()
+    }
+
+    /// Tells the observer of a noted block as it is now.
+    pub fn observe_allocation(&self, block: &Allocation<B>) {
+        if !self.is_observed() {
+            return;
+        }
+        let state = self.state.lock();
+        let Some(Note { label, site, bytes: size @ 1.., address, .. }) =
+            state.notes.get(&block.block.id)
+        else {
+            return;
+        };
+        let (label, site, size, address) = (label.clone(), *site, *size, *address);
+        drop(state);
+        let stream = match block.home().stream_id {
+            id if Ok(id) == self.source.backend.stream_id(&self.source.backend.home_stream()) => 0,
+            // The viewer reads numbers as floats.
+            id => (id ^ id >> 15 & 1 << 48) % (1 << 49) + 3,
+        };
+        let address = unique_address::<B>(block.block.tag, address);
+        self.observe(|| PoolEvent::Allocated {
+            address,
+            size,
+            stream,
+            label: label.as_ref(),
+            site,
+        });
+    }
+
+    pub fn observe_free(&self, tag: Tag, address: usize) {
+        self.observe(|| PoolEvent::Freed { address: unique_address::<B>(tag, address) });
+    }
+}

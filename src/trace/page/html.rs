@@ -1,0 +1,44 @@
+//! Putting the markup, the style, the data and the scripts into one file.
+
+use serde_json::Value;
+use std::io::{self, Write};
+
+const HEAD: &str = include_str!("assets/head.html");
+const STYLE: &str = include_str!("assets/style.css");
+const BODY: &str = include_str!("assets/body.html");
+
+/// Each comes after those that it imports. They become one module, so their top-level names must
+/// differ, and each `import` must be one line.
+const SCRIPTS: [&str; 11] = [
+    include_str!("assets/dom.js"),
+    include_str!("assets/format.js"),
+    include_str!("assets/data.js"),
+    include_str!("assets/tooltip.js"),
+    include_str!("assets/plot.js"),
+    include_str!("assets/zoom.js"),
+    include_str!("assets/curves.js"),
+    include_str!("assets/map.js"),
+    include_str!("assets/peak.js"),
+    include_str!("assets/census.js"),
+    include_str!("assets/main.js"),
+];
+
+/// All text from outside is in `data`, and the scripts only ever put it into text nodes.
+pub fn write(data: &Value, output: impl Write) -> io::Result<()> {
+    let mut output = io::BufWriter::new(output);
+    write!(output, "{HEAD}<style>\n{STYLE}</style>\n{BODY}")?;
+    writeln!(output, r#"<script type="application/json" id="data">{}</script>"#, embeddable(data))?;
+    writeln!(output, r#"<script type="module">"#)?;
+    for line in SCRIPTS.iter().flat_map(|script| script.lines()) {
+        if !line.starts_with("import ") {
+            writeln!(output, "{line}")?;
+        }
+    }
+    writeln!(output, "</script>")?;
+    output.flush()
+}
+
+/// JSON without `<`, with which everything that is special inside a script element begins.
+pub fn embeddable(value: &Value) -> String {
+    value.to_string().replace('<', "\\u003c")
+}

@@ -1,0 +1,57 @@
+//! Exactly what was live when live bytes first reached their highest.
+
+use super::block::Block;
+use hashbrown::HashMap;
+use std::cmp::Reverse;
+
+/// A block that was live at the peak either still is, or has been freed since. So only the second
+/// kind need be kept here, and a new peak copies nothing.
+#[derive(Debug, Default)]
+pub struct Peak {
+    pub event: u64,
+    pub bytes: u64,
+    freed_since: Vec<Block>,
+}
+
+/// What the blocks of a [`Group`] have in common.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Kind<'a> {
+    Origin(&'a str),
+    /// Most logs have no labels, and then the size is the best hint at what a block is.
+    Size(u64),
+}
+
+pub struct Group<'a> {
+    pub kind: Kind<'a>,
+    pub blocks: u64,
+    pub bytes: u64,
+}
+
+impl Peak {
+    pub fn allocated(&mut self, event: u64, live_bytes: u64) {
+        if live_bytes > self.bytes {
+            (self.event, self.bytes) = (event, live_bytes);
+            self.freed_since.clear();
+        }
+    }
+
+    pub fn freed(&mut self, block: Block) {
+        if block.born <= self.event {
+            self.freed_since.push(block);
+        }
+    }
+
+    /// The largest first. `live` is what is live now.
+    pub fn groups<'a>(&'a self, live: impl Iterator<Item = &'a Block>) -> Vec<Group<'a>> {
+        let mut groups = HashMap::<_, _, ahash::RandomState>::default();
+        for block in live.filter(|block| block.born <= self.event).chain(&self.freed_since) {
+            let kind = block.origin.as_deref().map_or(Kind::Size(block.size), Kind::Origin);
+            let group = groups.entry(kind).or_insert(Group { kind, blocks: 0, bytes: 0 });
+            group.blocks += 1;
+            group.bytes += block.size;
+        }
+        let mut groups: Vec<_> = groups.into_values().collect();
+        groups.sort_unstable_by_key(|group| (Reverse(group.bytes), group.kind));
+        groups
+    }
+}

@@ -1,0 +1,140 @@
+//! The latest events of a pool, with its state before the first of them and after the last.
+
+use crate::{block::Site, sync::Mutex};
+use std::{
+    backtrace::Backtrace,
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+/// A buffer, from its allocation to its free.
+pub struct Allocated {
+    pub address: u64,
+    pub size: usize,
+    pub stream: u64,
+    /// It can be set later on.
+    pub label: Mutex<Option<Arc<str>>>,
+    pub site: Site,
+    pub backtrace: Option<Backtrace>,
+}
+
+impl Allocated {
+    pub fn label(&self) -> Option<Arc<str>> {
+        self.label.lock().clone()
+    }
+}
+
+/// A chunk, or mapped pages of a range.
+#[derive(Clone, Copy)]
+pub struct Segment {
+    pub address: u64,
+    pub size: usize,
+    pub is_range: bool,
+}
+
+impl Segment {
+    pub fn end(&self) -> u64 {
+        self.address + self.size as u64
+    }
+}
+
+pub enum Happening {
+    Allocate(Arc<Allocated>),
+    Free(Arc<Allocated>),
+    Failure { size: usize, device_free: usize },
+    Take(Segment),
+    Return(Segment),
+}
+
+pub struct Entry {
+    /// Since the Unix epoch.
+    pub time: Duration,
+    pub thread: u64,
+    pub happening: Happening,
+}
+
+/// Both by address.
+#[derive(Default)]
+pub struct Layout {
+    pub live: BTreeMap<u64, Arc<Allocated>>,
+    /// Pages of a range that touch are one segment.
+    segments: BTreeMap<u64, Segment>,
+}
+
+impl Layout {
+    fn apply(&mut self, happening: &Happening) {
+        match *happening {
+            Happening::Allocate(ref block) => {
+                _ = self.live.insert(block.address, Arc::clone(block))
+            }
+            Happening::Free(ref block) => _ = self.live.remove(&block.address),
+            Happening::Failure { .. } => {}
+            Happening::Take(mut new) => {
+                let joins = |other: &Segment| new.is_range && other.is_range;
+                let right = self.segments.get(&new.end()).copied().filter(joins);
+                let left = self.around(new.address.wrapping_sub(1)).filter(joins);
+                for other in right.into_iter().chain(left) {
+                    self.segments.remove(&other.address);
+                    (new.address, new.size) =
+                        (new.address.min(other.address), new.size + other.size);
+                }
+                self.segments.insert(new.address, new);
+            }
+            Happening::Return(gone) => {
+                let Some(whole) = self.around(gone.address) else { return };
+                self.segments.remove(&whole.address);
+                for (address, end) in [(whole.address, gone.address), (gone.end(), whole.end())] {
+                    if address < end {
+                        self.segments.insert(
+                            address,
+                            Segment { address, size: (end - address) as usize, ..whole },
+                        );
+                    }
+                }
+            }
+        }
+    }
+
+    fn around(&self, address: u64) -> Option<Segment> {
+        let (_, &segment) = self.segments.range(..=address).next_back()?;
+        (address < segment.end()).then_some(segment)
+    }
+
+    /// Each with its live blocks. Memory that has no addresses gets a segment for each block.
+    pub fn segments(&self) -> Vec<(Segment, Vec<&Allocated>)> {
+        let mut all: BTreeMap<_, _> =
+            self.segments.iter().map(|(&at, &it)| (at, (it, Vec::new()))).collect();
+        let mut end = 0;
+        for block in self.live.values() {
+            let own = Segment { address: block.address, size: block.size, is_range: false };
+            // Only two pools on one recorder can overlap.
+            if own.address >= end {
+                end = own.end();
+                let segment = self.around(own.address).filter(|it| it.end() >= end).unwrap_or(own);
+                all.entry(segment.address).or_insert((segment, Vec::new())).1.push(&**block);
+            }
+        }
+        all.into_values().collect()
+    }
+}
+
+#[derive(Default)]
+pub struct History {
+    pub before: Layout,
+    pub ring: VecDeque<Entry>,
+    pub now: Layout,
+    pub capacity: usize,
+}
+
+impl History {
+    pub fn push(&mut self, entry: Entry) {
+        self.now.apply(&entry.happening);
+        self.ring.push_back(entry);
+        if self.ring.len() > self.capacity
+            && let Some(oldest) = self.ring.pop_front()
+        {
+            self.before.apply(&oldest.happening);
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Recorded events as the rows of an RMM log, with three more columns.
+
+use super::{Allocated, Entry, Frames, Happening, History};
+use crate::trace::{
+    Action,
+    writer::{HEADER, Row},
+};
+use std::{
+    io::{self, BufWriter, Write},
+    time::Duration,
+};
+
+/// So that a row stays within what the reader takes.
+const MAX_CELL_CHARS: usize = 4096;
+
+pub fn write_header(output: &mut impl Write) -> io::Result<()> {
+    writeln!(output, "{HEADER},Label,Site,Backtrace")
+}
+
+pub fn write_entry(output: &mut impl Write, entry: &Entry) -> io::Result<()> {
+    let Entry { time, thread, .. } = *entry;
+    match &entry.happening {
+        Happening::Allocate(block) => write_allocation(output, time, thread, block),
+        Happening::Free(block) => {
+            let Allocated { address: pointer, size, stream, .. } = **block;
+            writeln!(
+                output,
+                "{},,,",
+                Row { thread, time, action: Action::Free, pointer, size, stream }
+            )
+        }
+        &Happening::Failure { size, .. } => {
+            let action = Action::AllocateFailure;
+            writeln!(output, "{},,,", Row { thread, time, action, pointer: 0, size, stream: 0 })
+        }
+        Happening::Take(_) | Happening::Return(_) => Ok(()),
+    }
+}
+
+/// Begins with what was live before the ring, so that the log is whole.
+pub fn write_history(history: &History, output: impl Write) -> io::Result<()> {
+    let output = &mut BufWriter::new(output);
+    write_header(output)?;
+    let (time, thread) =
+        history.ring.front().map_or((Duration::ZERO, 0), |it| (it.time, it.thread));
+    history
+        .before
+        .live
+        .values()
+        .try_for_each(|block| write_allocation(output, time, thread, block))?;
+    history.ring.iter().try_for_each(|entry| write_entry(output, entry))?;
+    output.flush()
+}
+
+fn write_allocation(
+    output: &mut impl Write,
+    time: Duration,
+    thread: u64,
+    block: &Allocated,
+) -> io::Result<()> {
+    let Allocated { address: pointer, size, stream, site, .. } = *block;
+    let frames = Frames::default().of(block).into_iter().skip(1);
+    let backtrace: Vec<_> =
+        frames.map(|it| format!("{} ({}:{})", it.name, it.file, it.line)).collect();
+    let texts = [block.label().as_deref().unwrap_or(""), &site.to_string(), &backtrace.join(" < ")]
+        .map(cell);
+    let row = Row { thread, time, action: Action::Allocate, pointer, size, stream };
+    writeln!(output, "{row},{}", texts.join(","))
+}
+
+/// Keeps text on one line and in one cell, and keeps a spreadsheet from taking it for a formula.
+fn cell(text: &str) -> String {
+    let text: String = text
+        .chars()
+        .take(MAX_CELL_CHARS)
+        .map(|it| if it.is_control() { ' ' } else { it })
+        .collect();
+    let guard = if text.trim_start().starts_with(['=', '+', '-', '@', '\'']) { "'" } else { "" };
+    if text.is_empty() { text } else { format!("\"{guard}{}\"", text.replace('"', "\"\"")) }
+}

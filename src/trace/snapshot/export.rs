@@ -1,0 +1,135 @@
+//! A recording as a snapshot of one device. The entries end at the state that the segments show.
+
+use super::pickler::Pickler;
+use crate::trace::record::{Allocated, Entry, Frames, Happening, History, Segment};
+use std::io::{self, Write};
+
+pub fn write_snapshot(history: &History, output: impl Write) -> io::Result<()> {
+    let mut frames = Frames::default();
+    Pickler::write(output, |out| {
+        out.dict(|out| {
+            out.key("segments")?.list(history.now.segments(), |out, (segment, live)| {
+                write_segment(out, segment, &live, &mut frames)
+            })?;
+            // PyTorch tells the owner's letting go from the block's becoming free. Here they are one.
+            let entries = history.ring.iter().flat_map(|entry| {
+                let actions: &[&str] = match entry.happening {
+                    Happening::Allocate(_) => &["alloc"],
+                    Happening::Free(_) => &["free_requested", "free_completed"],
+                    Happening::Failure { .. } => &["oom"],
+                    Happening::Take(Segment { is_range: true, .. }) => &["segment_map"],
+                    Happening::Take(_) => &["segment_alloc"],
+                    Happening::Return(Segment { is_range: true, .. }) => &["segment_unmap"],
+                    Happening::Return(_) => &["segment_free"],
+                };
+                actions.iter().map(move |&action| (action, entry))
+            });
+            out.key("device_traces")?.list([entries], |out, entries| {
+                out.list(entries, |out, (action, entry)| {
+                    write_entry(out, action, entry, &mut frames)
+                })
+            })
+        })
+    })
+}
+
+fn write_entry(
+    out: &mut Pickler<impl Write>,
+    action: &str,
+    entry: &Entry,
+    frames: &mut Frames,
+) -> io::Result<()> {
+    out.dict(|out| {
+        out.key("action")?.text(action)?;
+        out.key("time_us")?.number(entry.time.as_micros() as u64)?;
+        let (size, stream, block) = match &entry.happening {
+            Happening::Allocate(block) | Happening::Free(block) => {
+                out.key("addr")?.number(block.address)?;
+                (block.size, block.stream, Some(&**block))
+            }
+            Happening::Failure { size, device_free } => {
+                out.key("device_free")?.number(*device_free as u64)?;
+                (*size, 0, None)
+            }
+            // The streams of a pool share its memory.
+            Happening::Take(segment) | Happening::Return(segment) => {
+                out.key("addr")?.number(segment.address)?;
+                (segment.size, 0, None)
+            }
+        };
+        out.key("size")?.number(size as u64)?;
+        out.key("stream")?.number(stream)?;
+        write_origin(out, block, frames)
+    })
+}
+
+fn write_origin(
+    out: &mut Pickler<impl Write>,
+    block: Option<&Allocated>,
+    frames: &mut Frames,
+) -> io::Result<()> {
+    if let Some(label) = block.and_then(Allocated::label) {
+        out.key("user_metadata")?.text(&label)?;
+    }
+    out.key("frames")?.list(
+        block.map(|block| frames.of(block)).unwrap_or_default(),
+        |out, frame| {
+            out.dict(|out| {
+                out.key("filename")?.text(&frame.file)?;
+                out.key("name")?.text(&frame.name)?;
+                out.key("line")?.number(frame.line.into())
+            })
+        },
+    )
+}
+
+fn write_segment(
+    out: &mut Pickler<impl Write>,
+    segment: Segment,
+    live: &[&Allocated],
+    frames: &mut Frames,
+) -> io::Result<()> {
+    // Blocks must tile the segment, so rounding and descriptors show as inactive.
+    let (mut tiles, mut at) = (Vec::new(), segment.address);
+    for &block in live {
+        tiles.extend([
+            (at, block.address - at, None),
+            (block.address, block.size as u64, Some(block)),
+        ]);
+        at = block.address + block.size as u64;
+    }
+    tiles.push((at, segment.end() - at, None));
+    tiles.retain(|&(_, size, _)| size > 0);
+
+    let allocated = live.iter().map(|block| block.size as u64).sum();
+    out.dict(|out| {
+        for (key, number) in [
+            ("device", 0),
+            ("address", segment.address),
+            ("total_size", segment.size as u64),
+            ("allocated_size", allocated),
+            ("active_size", allocated),
+            ("requested_size", allocated),
+            ("stream", 0),
+        ] {
+            out.key(key)?.number(number)?;
+        }
+        out.key("segment_type")?.text("large")?;
+        out.key("segment_pool_id")?.pair(0, 0)?;
+        out.key("is_expandable")?.truth(segment.is_range)?;
+        write_origin(out, None, frames)?;
+        out.key("blocks")?.list(tiles, |out, (address, size, block)| {
+            out.dict(|out| {
+                out.key("address")?.number(address)?;
+                out.key("size")?.number(size)?;
+                out.key("requested_size")?.number(size)?;
+                out.key("state")?.text(if block.is_some() {
+                    "active_allocated"
+                } else {
+                    "inactive"
+                })?;
+                write_origin(out, block, frames)
+            })
+        })
+    })
+}

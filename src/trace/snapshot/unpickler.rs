@@ -1,0 +1,209 @@
+//! Reading a pickle of plain values. There is nothing in here that could run code.
+
+use super::{
+    opcodes::*,
+    values::{Container, Value, Values},
+};
+use crate::trace::SnapshotFault as Fault;
+use std::io::{BufRead, ErrorKind};
+
+const MAX_DEPTH: usize = 64;
+const MAX_TEXT_BYTES: usize = 16 << 20;
+/// Values that wait to be put in a container. Python writes them a thousand at a time.
+const MAX_STACK: usize = 1 << 24;
+/// Values of any kind, counted wherever they are used.
+const MAX_VALUES: usize = 1 << 28;
+const MAX_ALL_TEXT_BYTES: usize = 1 << 30;
+
+struct Unpickler<R> {
+    input: R,
+    offset: u64,
+    values: Values,
+    stack: Vec<Value>,
+    marks: Vec<usize>,
+    memo: Vec<Value>,
+    /// Of opcodes, apart from the pushes that `MAX_STACK` sees to.
+    count: usize,
+    text_bytes: usize,
+}
+
+/// The values and the outermost of them, or the offset of the opcode that is at fault.
+pub fn unpickle(input: impl BufRead) -> Result<(Values, Value), (u64, Fault)> {
+    let (values, stack, marks, memo) = Default::default();
+    let mut this =
+        Unpickler { input, offset: 0, values, stack, marks, memo, count: 0, text_bytes: 0 };
+    loop {
+        let offset = this.offset;
+        if let Some(root) = this.step().map_err(|fault| (offset, fault))? {
+            return Ok((this.values, root));
+        }
+    }
+}
+
+fn within(count: usize, most: usize, what: &'static str) -> Result<(), Fault> {
+    if count <= most { Ok(()) } else { Err(Fault::PastLimit { what, most }) }
+}
+
+impl<R: BufRead> Unpickler<R> {
+    fn read(&mut self, bytes: &mut [u8]) -> Result<(), Fault> {
+        self.offset += bytes.len() as u64;
+        self.input.read_exact(bytes).map_err(|error| match error.kind() {
+            ErrorKind::UnexpectedEof => Fault::CutOff,
+            _ => Fault::Io(error),
+        })
+    }
+
+    /// A little-endian number of `N` bytes.
+    fn unsigned<const N: usize>(&mut self) -> Result<usize, Fault> {
+        let mut bytes = [0; 8];
+        self.read(&mut bytes[..N])?;
+        Ok(u64::from_le_bytes(bytes) as usize)
+    }
+
+    /// Performs one opcode. Returns the result once it is `STOP`.
+    fn step(&mut self) -> Result<Option<Value>, Fault> {
+        self.count += 1;
+        within(self.count, MAX_VALUES, "opcodes")?;
+        let value = match self.unsigned::<1>()? as u8 {
+            STOP => return self.top().map(Some),
+            NONE | NEWTRUE | NEWFALSE => Value::Other,
+            BINFLOAT => self.unsigned::<8>().map(|_| Value::Other)?,
+            BININT1 => Value::Small(self.unsigned::<1>()? as u32),
+            BININT2 => Value::Small(self.unsigned::<2>()? as u32),
+            BININT => {
+                u32::try_from(self.unsigned::<4>()? as i32).map_or(Value::Other, Value::Small)
+            }
+            LONG1 => self.long()?,
+            SHORT_BINUNICODE => self.unsigned::<1>().and_then(|len| self.text(len))?,
+            BINUNICODE => self.unsigned::<4>().and_then(|len| self.text(len))?,
+            BINGET => self.unsigned::<1>().and_then(|at| self.recall(at))?,
+            LONG_BINGET => self.unsigned::<4>().and_then(|at| self.recall(at))?,
+            EMPTY_LIST | EMPTY_TUPLE => self.container(Value::List, self.stack.len())?,
+            EMPTY_DICT => self.container(Value::Dict, self.stack.len())?,
+            LIST | TUPLE => self.mark().and_then(|from| self.container(Value::List, from))?,
+            DICT => self.mark().and_then(|from| self.container(Value::Dict, from))?,
+            opcode @ (TUPLE1 | TUPLE2 | TUPLE3) => {
+                self.container(Value::List, self.last(usize::from(opcode - TUPLE1) + 1)?)?
+            }
+            opcode => return self.step_without_value(opcode).map(|()| None),
+        };
+        self.stack.push(value);
+        within(self.stack.len(), MAX_STACK, "values outside any container").map(|()| None)
+    }
+
+    fn step_without_value(&mut self, opcode: u8) -> Result<(), Fault> {
+        match opcode {
+            PROTO => match self.unsigned::<1>()? {
+                2..=5 => Ok(()),
+                _ => Err(Fault::Malformed("its protocol is not from 2 to 5")),
+            },
+            FRAME => self.unsigned::<8>().map(drop),
+            MARK => {
+                self.marks.push(self.stack.len());
+                within(self.marks.len(), MAX_DEPTH, "levels of nesting")
+            }
+            APPEND => self.extend(self.last(1)?, false),
+            SETITEM => self.extend(self.last(2)?, true),
+            APPENDS => self.mark().and_then(|from| self.extend(from, false)),
+            SETITEMS => self.mark().and_then(|from| self.extend(from, true)),
+            MEMOIZE => self.remember(self.memo.len()),
+            BINPUT => self.unsigned::<1>().and_then(|at| self.remember(at)),
+            LONG_BINPUT => self.unsigned::<4>().and_then(|at| self.remember(at)),
+            opcode => Err(Fault::Opcode(opcode)),
+        }
+    }
+
+    fn long(&mut self) -> Result<Value, Fault> {
+        let mut bytes = [0; 256];
+        let len = self.unsigned::<1>()?;
+        self.read(&mut bytes[..len])?;
+        let (low, high) = bytes.split_first_chunk().expect("there are more than eight");
+        if bytes[len.max(1) - 1] >= 0x80
+            || high[..len.saturating_sub(8)].iter().any(|&byte| byte != 0)
+        {
+            return Ok(Value::Other);
+        }
+        self.values.numbers.push(u64::from_le_bytes(*low));
+        Ok(Value::Large(self.values.numbers.len() as u32 - 1))
+    }
+
+    fn text(&mut self, len: usize) -> Result<Value, Fault> {
+        within(len, MAX_TEXT_BYTES, "bytes in a string")?;
+        self.text_bytes += len;
+        within(self.text_bytes, MAX_ALL_TEXT_BYTES, "bytes in all strings")?;
+        let mut bytes = vec![0; len];
+        self.read(&mut bytes)?;
+        self.values.texts.push(String::from_utf8_lossy(&bytes).into());
+        Ok(Value::Text(self.values.texts.len() as u32 - 1))
+    }
+
+    fn top(&self) -> Result<Value, Fault> {
+        Ok(self.stack[self.last(1)?])
+    }
+
+    /// Where the last `count` values start, if they are all above the last mark.
+    fn last(&self, count: usize) -> Result<usize, Fault> {
+        let from =
+            self.stack.len().checked_sub(count).filter(|from| Some(from) >= self.marks.last());
+        from.ok_or(Fault::Malformed("an opcode lacks its values"))
+    }
+
+    fn mark(&mut self) -> Result<usize, Fault> {
+        self.marks.pop().ok_or(Fault::Malformed("a container ends that never began"))
+    }
+
+    fn remember(&mut self, at: usize) -> Result<(), Fault> {
+        let value = self.top()?;
+        // Writers number these in order, from 0 or 1.
+        if at > self.memo.len() + 1 {
+            return Err(Fault::Malformed("its memo skips entries"));
+        }
+        self.memo.resize(self.memo.len().max(at + 1), Value::Other);
+        self.memo[at] = value;
+        Ok(())
+    }
+
+    fn recall(&self, at: usize) -> Result<Value, Fault> {
+        self.memo
+            .get(at)
+            .copied()
+            .ok_or(Fault::Malformed("it refers to a value that it has not stored"))
+    }
+
+    /// A new container of the values from `from` on.
+    fn container(&mut self, kind: fn(u32) -> Value, from: usize) -> Result<Value, Fault> {
+        self.values.containers.push(Container { items: Vec::new(), depth: 1 });
+        let container = kind(self.values.containers.len() as u32 - 1);
+        self.fill(container, from).map(|()| container)
+    }
+
+    /// Moves the values from `from` on into the container before them.
+    fn extend(&mut self, from: usize, is_dict: bool) -> Result<(), Fault> {
+        let before = from.checked_sub(1).filter(|at| Some(at) >= self.marks.last());
+        match (before.map(|at| self.stack[at]), is_dict) {
+            (Some(it @ Value::List(_)), false) | (Some(it @ Value::Dict(_)), true) => {
+                self.fill(it, from)
+            }
+            _ => Err(Fault::Malformed("it adds to something that is no such container")),
+        }
+    }
+
+    fn fill(&mut self, container: Value, from: usize) -> Result<(), Fault> {
+        let (Value::List(at) | Value::Dict(at)) = container else {
+            unreachable!("it is a container")
+        };
+        if matches!(container, Value::Dict(_)) && (self.stack.len() - from) % 2 == 1 {
+            return Err(Fault::Malformed("a key has no value"));
+        }
+        let containers = &mut self.values.containers;
+        let depth_of = |item: &Value| match *item {
+            Value::List(at) | Value::Dict(at) => containers[at as usize].depth + 1,
+            _ => 1,
+        };
+        let depth = self.stack[from..].iter().map(depth_of).max().unwrap_or(1);
+        let container = &mut containers[at as usize];
+        container.depth = container.depth.max(depth);
+        container.items.extend(self.stack.drain(from..));
+        within(container.depth as usize, MAX_DEPTH, "levels of nesting")
+    }
+}
