@@ -198,3 +198,25 @@ fn input_past_a_limit_is_not_read_to_its_end() {
     // A list that holds itself.
     assert!(refusal(&whole(b"]\x94h\x00a")[..]).contains("not a PyTorch memory snapshot"));
 }
+
+#[test]
+fn damage_that_only_the_end_of_the_file_shows_is_refused() {
+    let pickle = snapshot(&[], &[list(&[entry("alloc", 1, 0x77)])]);
+    let mut zipped = GzEncoder::new(Vec::new(), Compression::none());
+    zipped.write_all(&pickle).unwrap();
+    let mut zipped = zipped.finish().unwrap();
+    let size = zipped.windows(9).position(|it| it == &number(0x77)[..9]).unwrap() + 2;
+    zipped[size] += 1;
+    assert!(refusal(&zipped[..]).contains("checksum"));
+    assert!(refusal(&pickle.repeat(2)[..]).ends_with("more follows its end"));
+}
+
+#[test]
+fn one_record_cannot_stand_for_any_number() {
+    let repeated = |record: Pickle| {
+        let batch = [b"(", &b"h\x00".repeat(1 << 12)[..], b"e"].concat();
+        [b"]", &record[..], b"\x94a", &batch.repeat(1 << 12)].concat()
+    };
+    let pickle = snapshot(&[], &[repeated(dict(&[]))]);
+    assert_eq!(refusal(&pickle[..]), "the snapshot has more than 16777216 entries");
+}

@@ -10,8 +10,8 @@ use crate::trace::{
 use hashbrown::{HashMap, HashSet};
 use std::{io::BufRead, sync::Arc};
 
-/// Lists can be shared, so a small file could otherwise name any number of blocks.
-const MAX_BLOCKS: usize = 1 << 24;
+/// Of each kind. Values can be shared, so a small file could otherwise name any number of them.
+const MAX_RECORDS: usize = 1 << 24;
 /// How far out from the allocation to look for the user's own frame.
 const FRAMES: usize = 256;
 /// The frames that every allocation has.
@@ -35,6 +35,11 @@ fn bad(line: u64, fault: SnapshotFault) -> LogError {
     LogError { line, fault: LogFault::Snapshot { offset: None, fault } }
 }
 
+fn within(count: usize, what: &'static str) -> Result<(), LogError> {
+    let fault = SnapshotFault::PastLimit { what, most: MAX_RECORDS };
+    if count <= MAX_RECORDS { Ok(()) } else { Err(bad(0, fault)) }
+}
+
 impl Snapshot {
     /// With no `device`, takes the one that has the most entries.
     pub fn read(input: impl BufRead, device: Option<usize>) -> Result<Self, LogError> {
@@ -45,6 +50,8 @@ impl Snapshot {
         // The oldest snapshots are only the list of segments.
         let segments = if let Value::List(_) = root { root } else { values.get(root, "segments") };
         let traces = values.get(root, "device_traces");
+        within(values.list(segments).len(), "segments")?;
+        within(values.list(traces).len(), "devices")?;
         let is_segment = |&it: &Value| matches!(values.get(it, "blocks"), Value::List(_));
         if ![segments, traces].iter().any(|it| matches!(it, Value::List(_)))
             || !values.list(segments).iter().all(is_segment)
@@ -66,6 +73,8 @@ impl Snapshot {
         if device.is_some() && !used.contains(&chosen) {
             return Err(bad(0, SnapshotFault::NoDevice(chosen)));
         }
+
+        within(entries(chosen).len(), "entries")?;
 
         let mut importer =
             Importer { values: &values, origins: Origins::default(), sites: HashMap::default() };
@@ -131,12 +140,7 @@ impl Importer<'_> {
                 (number(segment, "address").unwrap_or(0), number(segment, "stream"));
             for &block in values.list(values.get(segment, "blocks")) {
                 blocks += 1;
-                if blocks > MAX_BLOCKS {
-                    return Err(bad(
-                        0,
-                        SnapshotFault::PastLimit { what: "blocks", most: MAX_BLOCKS },
-                    ));
-                }
+                within(blocks, "blocks")?;
                 let size = number(block, "size").ok_or(bad(0, SnapshotFault::NoNumber("size")))?;
                 let address = number(block, "address").unwrap_or(next);
                 next = address.wrapping_add(size);

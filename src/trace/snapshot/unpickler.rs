@@ -5,15 +5,17 @@ use super::{
     values::{Container, Value, Values},
 };
 use crate::trace::SnapshotFault as Fault;
-use std::io::{BufRead, ErrorKind};
+use std::io::{self, BufRead, ErrorKind, Read};
 
 const MAX_DEPTH: usize = 64;
 const MAX_TEXT_BYTES: usize = 16 << 20;
 /// Values that wait to be put in a container. Python writes them a thousand at a time.
 const MAX_STACK: usize = 1 << 24;
-/// Values of any kind, counted wherever they are used.
-const MAX_VALUES: usize = 1 << 28;
-const MAX_ALL_TEXT_BYTES: usize = 1 << 30;
+const MAX_OPCODES: usize = 1 << 28;
+/// One byte of a pickle can take dozens in memory.
+const MAX_HELD_BYTES: usize = u32::MAX as usize;
+/// What the heap takes for each allocation, roughly.
+const OVERHEAD: usize = 16;
 
 struct Unpickler<R> {
     input: R,
@@ -22,16 +24,33 @@ struct Unpickler<R> {
     stack: Vec<Value>,
     marks: Vec<usize>,
     memo: Vec<Value>,
-    /// Of opcodes, apart from the pushes that `MAX_STACK` sees to.
-    count: usize,
-    text_bytes: usize,
+    opcodes: usize,
+    /// In `values` and `memo`.
+    held_bytes: usize,
+    max_held_bytes: usize,
 }
 
 /// The values and the outermost of them, or the offset of the opcode that is at fault.
 pub fn unpickle(input: impl BufRead) -> Result<(Values, Value), (u64, Fault)> {
-    let (values, stack, marks, memo) = Default::default();
-    let mut this =
-        Unpickler { input, offset: 0, values, stack, marks, memo, count: 0, text_bytes: 0 };
+    unpickle_within(input, MAX_HELD_BYTES)
+}
+
+fn unpickle_within(
+    input: impl BufRead,
+    max_held_bytes: usize,
+) -> Result<(Values, Value), (u64, Fault)> {
+    let (offset, values, stack, marks, memo, opcodes, held_bytes) = Default::default();
+    let mut this = Unpickler {
+        input,
+        offset,
+        values,
+        stack,
+        marks,
+        memo,
+        opcodes,
+        held_bytes,
+        max_held_bytes,
+    };
     loop {
         let offset = this.offset;
         if let Some(root) = this.step().map_err(|fault| (offset, fault))? {
@@ -44,13 +63,17 @@ fn within(count: usize, most: usize, what: &'static str) -> Result<(), Fault> {
     if count <= most { Ok(()) } else { Err(Fault::PastLimit { what, most }) }
 }
 
+fn unreadable(error: io::Error) -> Fault {
+    match error.kind() {
+        ErrorKind::UnexpectedEof => Fault::CutOff,
+        _ => Fault::Io(error),
+    }
+}
+
 impl<R: BufRead> Unpickler<R> {
     fn read(&mut self, bytes: &mut [u8]) -> Result<(), Fault> {
         self.offset += bytes.len() as u64;
-        self.input.read_exact(bytes).map_err(|error| match error.kind() {
-            ErrorKind::UnexpectedEof => Fault::CutOff,
-            _ => Fault::Io(error),
-        })
+        self.input.read_exact(bytes).map_err(unreadable)
     }
 
     /// A little-endian number of `N` bytes.
@@ -62,10 +85,10 @@ impl<R: BufRead> Unpickler<R> {
 
     /// Performs one opcode. Returns the result once it is `STOP`.
     fn step(&mut self) -> Result<Option<Value>, Fault> {
-        self.count += 1;
-        within(self.count, MAX_VALUES, "opcodes")?;
+        self.opcodes += 1;
+        within(self.opcodes, MAX_OPCODES, "opcodes")?;
         let value = match self.unsigned::<1>()? as u8 {
-            STOP => return self.top().map(Some),
+            STOP => return self.end().and_then(|()| self.top()).map(Some),
             NONE | NEWTRUE | NEWFALSE => Value::Other,
             BINFLOAT => self.unsigned::<8>().map(|_| Value::Other)?,
             BININT1 => Value::Small(self.unsigned::<1>()? as u32),
@@ -113,6 +136,20 @@ impl<R: BufRead> Unpickler<R> {
         }
     }
 
+    /// Reading on is also what makes gzip compare its checksum.
+    fn end(&mut self) -> Result<(), Fault> {
+        match self.input.by_ref().bytes().next() {
+            None => Ok(()),
+            Some(Ok(_)) => Err(Fault::Malformed("more follows its end")),
+            Some(Err(error)) => Err(unreadable(error)),
+        }
+    }
+
+    fn hold(&mut self, bytes: usize) -> Result<(), Fault> {
+        self.held_bytes = self.held_bytes.saturating_add(bytes);
+        within(self.held_bytes, self.max_held_bytes, "bytes of values")
+    }
+
     fn long(&mut self) -> Result<Value, Fault> {
         let mut bytes = [0; 256];
         let len = self.unsigned::<1>()?;
@@ -123,17 +160,18 @@ impl<R: BufRead> Unpickler<R> {
         {
             return Ok(Value::Other);
         }
+        self.hold(size_of::<u64>())?;
         self.values.numbers.push(u64::from_le_bytes(*low));
         Ok(Value::Large(self.values.numbers.len() as u32 - 1))
     }
 
     fn text(&mut self, len: usize) -> Result<Value, Fault> {
         within(len, MAX_TEXT_BYTES, "bytes in a string")?;
-        self.text_bytes += len;
-        within(self.text_bytes, MAX_ALL_TEXT_BYTES, "bytes in all strings")?;
         let mut bytes = vec![0; len];
         self.read(&mut bytes)?;
-        self.values.texts.push(String::from_utf8_lossy(&bytes).into());
+        let text: Box<str> = String::from_utf8_lossy(&bytes).into();
+        self.hold(size_of::<Box<str>>() + text.len() + OVERHEAD)?;
+        self.values.texts.push(text);
         Ok(Value::Text(self.values.texts.len() as u32 - 1))
     }
 
@@ -158,6 +196,7 @@ impl<R: BufRead> Unpickler<R> {
         if at > self.memo.len() + 1 {
             return Err(Fault::Malformed("its memo skips entries"));
         }
+        self.hold((at + 1).saturating_sub(self.memo.len()) * size_of::<Value>())?;
         self.memo.resize(self.memo.len().max(at + 1), Value::Other);
         self.memo[at] = value;
         Ok(())
@@ -172,6 +211,7 @@ impl<R: BufRead> Unpickler<R> {
 
     /// A new container of the values from `from` on.
     fn container(&mut self, kind: fn(u32) -> Value, from: usize) -> Result<Value, Fault> {
+        self.hold(size_of::<Container>() + OVERHEAD)?;
         self.values.containers.push(Container { items: Vec::new(), depth: 1 });
         let container = kind(self.values.containers.len() as u32 - 1);
         self.fill(container, from).map(|()| container)
@@ -195,6 +235,7 @@ impl<R: BufRead> Unpickler<R> {
         if matches!(container, Value::Dict(_)) && (self.stack.len() - from) % 2 == 1 {
             return Err(Fault::Malformed("a key has no value"));
         }
+        self.hold((self.stack.len() - from) * size_of::<Value>())?;
         let containers = &mut self.values.containers;
         let depth_of = |item: &Value| match *item {
             Value::List(at) | Value::Dict(at) => containers[at as usize].depth + 1,
@@ -205,5 +246,20 @@ impl<R: BufRead> Unpickler<R> {
         container.depth = container.depth.max(depth);
         container.items.extend(self.stack.drain(from..));
         within(container.depth as usize, MAX_DEPTH, "levels of nesting")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn whatever_is_kept_counts_towards_the_limit() {
+        for kept in [&b"]"[..], b"Na", b"\x94", b"\x8c\x00", b"\x8a\x01\x07"] {
+            let pickle = [b"]", &kept.repeat(1000)[..], b"."].concat();
+            assert!(unpickle_within(&pickle[..], 100_000).is_ok());
+            let refused = unpickle_within(&pickle[..], 7000).err();
+            assert!(matches!(refused, Some((_, Fault::PastLimit { most: 7000, .. }))), "{kept:?}");
+        }
     }
 }
