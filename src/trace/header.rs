@@ -51,17 +51,19 @@ impl Header {
                         is_assumed: false,
                     });
                 }
-                // The end of a log, as `tail` gives it.
-                if row.filled_len() == 6
+                // The end of a log, as `tail` gives it. A recording has three more columns.
+                let is_recording = row.len() == 9;
+                if (row.filled_len() == 6 || is_recording)
                     && row.field(1).contains(&b':')
                     && str::from_utf8(row.field(2)).ok().and_then(parse_action).is_some()
                 {
-                    let optional = [Some(0), Some(5), None, None];
+                    let [label, site] = [6, 7].map(|at| is_recording.then_some(at));
+                    let optional = [Some(0), Some(5), label, site];
                     return Ok(Self {
                         row,
                         needed: [2, 3, 4],
                         optional,
-                        width: 6,
+                        width: if is_recording { 9 } else { 6 },
                         is_assumed: true,
                     });
                 }

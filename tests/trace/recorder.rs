@@ -206,3 +206,50 @@ fn statistics_and_block_maps_serialise() {
     assert_eq!((&json[0]["requested_bytes"], &json[1][0]["state"]), (&1000.into(), &"live".into()));
     assert_eq!(serde_json::from_value(json).ok(), Some(all));
 }
+
+#[test]
+#[cfg(unix)]
+fn saving_goes_through_a_link() {
+    let (link, target) = (scratch("link.pickle"), scratch("target"));
+    fs::write(&target, "old").unwrap();
+    std::os::unix::fs::symlink(&target, &link).unwrap();
+    Recorder::ring(1).save(&link).unwrap();
+    assert!(link.is_symlink() && events(&fs::read(&target).unwrap()).is_empty());
+    [link, target].map(fs::remove_file).into_iter().for_each(Result::unwrap);
+}
+
+#[test]
+fn the_end_of_a_recording_is_read_with_no_header() {
+    let recorder = Recorder::ring(100);
+    let pool = Pool::builder(Sim::new()).record(&recorder).build().unwrap();
+    (1..=2).for_each(|size| drop(pool.labelled("tail").alloc_bytes(size)));
+    let [log, _] = exports(&recorder);
+    let rows = &log[log.iter().position(|&byte| byte == b'\n').unwrap() + 1..];
+    assert_eq!(sizes(rows), sizes(&log));
+    assert_eq!(events(rows)[0].origin.as_deref(), Some("tail"));
+}
+
+#[test]
+fn a_snapshot_holds_a_repeated_backtrace_once() {
+    let len = |recorder: Recorder| {
+        let pool = Pool::builder(Sim::new()).record(&recorder).build().unwrap();
+        (0..200).for_each(|_| drop(pool.alloc_bytes(1)));
+        let mut snapshot = Vec::new();
+        recorder.write_snapshot(&mut snapshot).unwrap();
+        assert!(
+            events(&snapshot).iter().all(|it| it.origin.as_ref().unwrap().contains("recorder.rs"))
+        );
+        snapshot.len()
+    };
+    assert!(len(Recorder::ring(999).with_backtraces()) < 2 * len(Recorder::ring(999)));
+}
+
+#[test]
+fn pools_whose_addresses_overlap_still_give_a_snapshot() {
+    let recorder = Recorder::ring(100);
+    let pool = || Pool::builder(Sim::new()).record(&recorder).build().unwrap();
+    let (first, second) = (pool(), pool());
+    let _large = first.alloc_bytes(64 * MIB).unwrap();
+    second.reserve(2 * MIB).unwrap();
+    assert_eq!(sizes(&exports(&recorder)[1]), [(Allocate, 64 * MIB)]);
+}

@@ -1,35 +1,22 @@
 //! A buffer's call site, or its backtrace, as frames from the innermost call out.
 
 use super::Allocated;
-use hashbrown::HashMap;
-use std::rc::Rc;
 
 const MAX_FRAMES: usize = 64;
 
-#[derive(Clone)]
+#[derive(PartialEq, Eq, Hash)]
 pub struct Frame {
-    pub file: Rc<str>,
-    pub name: Rc<str>,
+    pub file: Box<str>,
+    pub name: Box<str>,
     pub line: u32,
 }
 
-/// Remembers the backtraces that it has resolved, since that is slow. The blocks outlive it.
-#[derive(Default)]
-pub struct Frames(HashMap<*const Allocated, Vec<Frame>, ahash::RandomState>);
-
-impl Frames {
-    /// The call site comes first, under the buffer's label.
-    pub fn of(&mut self, block: &Allocated) -> Vec<Frame> {
-        let name = block.label().as_deref().unwrap_or("alloc").into();
-        let mut frames =
-            vec![Frame { file: block.site.file().into(), name, line: block.site.line() }];
-        if let Some(backtrace) = &block.backtrace {
-            frames.extend_from_slice(
-                self.0.entry(block).or_insert_with(|| parse(&backtrace.to_string())),
-            );
-        }
-        frames
-    }
+/// The call site comes first, under the buffer's label.
+pub fn frames_of(block: &Allocated) -> Vec<Frame> {
+    let name = block.label().as_deref().unwrap_or("alloc").into();
+    let site = Frame { file: block.site.file().into(), name, line: block.site.line() };
+    let callers = block.backtrace.iter().flat_map(|backtrace| parse(&backtrace.to_string()));
+    [site].into_iter().chain(callers).collect()
 }
 
 /// A backtrace shows its frames only as text: `3: name`, and then perhaps `at file:line:column`.

@@ -103,8 +103,9 @@ impl Layout {
 
     /// Each with its live blocks. Memory that has no addresses gets a segment for each block.
     pub fn segments(&self) -> Vec<(Segment, Vec<&Allocated>)> {
+        let span = |segment: Segment| (segment.address, segment.end());
         let mut all: BTreeMap<_, _> =
-            self.segments.iter().map(|(&at, &it)| (at, (it, Vec::new()))).collect();
+            self.segments.values().map(|&it| (span(it), (it, Vec::new()))).collect();
         let mut end = 0;
         for block in self.live.values() {
             let own = Segment { address: block.address, size: block.size, is_range: false };
@@ -112,7 +113,7 @@ impl Layout {
             if own.address >= end {
                 end = own.end();
                 let segment = self.around(own.address).filter(|it| it.end() >= end).unwrap_or(own);
-                all.entry(segment.address).or_insert((segment, Vec::new())).1.push(&**block);
+                all.entry(span(segment)).or_insert((segment, Vec::new())).1.push(&**block);
             }
         }
         all.into_values().collect()

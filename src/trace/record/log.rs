@@ -1,6 +1,6 @@
 //! Recorded events as the rows of an RMM log, with three more columns.
 
-use super::{Allocated, Entry, Frames, Happening, History};
+use super::{Allocated, Entry, Happening, History, frames_of};
 use crate::trace::{
     Action,
     writer::{HEADER, Row},
@@ -59,7 +59,7 @@ fn write_allocation(
     block: &Allocated,
 ) -> io::Result<()> {
     let Allocated { address: pointer, size, stream, site, .. } = *block;
-    let frames = Frames::default().of(block).into_iter().skip(1);
+    let frames = frames_of(block).into_iter().skip(1);
     let backtrace: Vec<_> =
         frames.map(|it| format!("{} ({}:{})", it.name, it.file, it.line)).collect();
     let texts = [block.label().as_deref().unwrap_or(""), &site.to_string(), &backtrace.join(" < ")]

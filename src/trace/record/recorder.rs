@@ -1,6 +1,6 @@
 //! The observer that keeps or writes a pool's events.
 
-use super::{Allocated, Entry, Happening, History, Segment, log};
+use super::{Allocated, Entry, Happening, History, Segment, log, whole_file::write_whole};
 use crate::{
     PoolBuilder,
     backend::Backend,
@@ -11,7 +11,7 @@ use crate::{
 use std::{
     backtrace::Backtrace,
     fmt,
-    fs::{self, File},
+    fs::File,
     io::{self, BufWriter, Write},
     path::{Path, PathBuf},
     sync::{
@@ -119,13 +119,8 @@ pub(super) fn is_log(path: &Path) -> bool {
 
 impl State {
     fn save(&self, path: &Path) -> io::Result<()> {
-        let mut draft = path.as_os_str().to_owned();
-        draft.push(format!(".{}.part", std::process::id()));
-        let file = File::create(&draft)?;
         let write = if is_log(path) { log::write_history } else { write_snapshot };
-        write(&self.history, file)
-            .and_then(|()| fs::rename(&draft, path))
-            .inspect_err(|_| _ = fs::remove_file(&draft))
+        write_whole(path, |file| write(&self.history, file))
     }
 
     fn write(&mut self, work: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) {

@@ -1,15 +1,15 @@
 //! A recording as a snapshot of one device. The entries end at the state that the segments show.
 
-use super::pickler::Pickler;
-use crate::trace::record::{Allocated, Entry, Frames, Happening, History, Segment};
+use super::{origin::OriginWriter, pickler::Pickler};
+use crate::trace::record::{Allocated, Entry, Happening, History, Segment};
 use std::io::{self, Write};
 
 pub fn write_snapshot(history: &History, output: impl Write) -> io::Result<()> {
-    let mut frames = Frames::default();
+    let mut origins = OriginWriter::default();
     Pickler::write(output, |out| {
         out.dict(|out| {
             out.key("segments")?.list(history.now.segments(), |out, (segment, live)| {
-                write_segment(out, segment, &live, &mut frames)
+                write_segment(out, segment, &live, &mut origins)
             })?;
             // PyTorch tells the owner's letting go from the block's becoming free. Here they are one.
             let entries = history.ring.iter().flat_map(|entry| {
@@ -26,7 +26,7 @@ pub fn write_snapshot(history: &History, output: impl Write) -> io::Result<()> {
             });
             out.key("device_traces")?.list([entries], |out, entries| {
                 out.list(entries, |out, (action, entry)| {
-                    write_entry(out, action, entry, &mut frames)
+                    write_entry(out, action, entry, &mut origins)
                 })
             })
         })
@@ -37,7 +37,7 @@ fn write_entry(
     out: &mut Pickler<impl Write>,
     action: &str,
     entry: &Entry,
-    frames: &mut Frames,
+    origins: &mut OriginWriter,
 ) -> io::Result<()> {
     out.dict(|out| {
         out.key("action")?.text(action)?;
@@ -59,35 +59,15 @@ fn write_entry(
         };
         out.key("size")?.number(size as u64)?;
         out.key("stream")?.number(stream)?;
-        write_origin(out, block, frames)
+        origins.write(out, block)
     })
-}
-
-fn write_origin(
-    out: &mut Pickler<impl Write>,
-    block: Option<&Allocated>,
-    frames: &mut Frames,
-) -> io::Result<()> {
-    if let Some(label) = block.and_then(Allocated::label) {
-        out.key("user_metadata")?.text(&label)?;
-    }
-    out.key("frames")?.list(
-        block.map(|block| frames.of(block)).unwrap_or_default(),
-        |out, frame| {
-            out.dict(|out| {
-                out.key("filename")?.text(&frame.file)?;
-                out.key("name")?.text(&frame.name)?;
-                out.key("line")?.number(frame.line.into())
-            })
-        },
-    )
 }
 
 fn write_segment(
     out: &mut Pickler<impl Write>,
     segment: Segment,
     live: &[&Allocated],
-    frames: &mut Frames,
+    origins: &mut OriginWriter,
 ) -> io::Result<()> {
     // Blocks must tile the segment, so rounding and descriptors show as inactive.
     let (mut tiles, mut at) = (Vec::new(), segment.address);
@@ -117,7 +97,7 @@ fn write_segment(
         out.key("segment_type")?.text("large")?;
         out.key("segment_pool_id")?.pair(0, 0)?;
         out.key("is_expandable")?.truth(segment.is_range)?;
-        write_origin(out, None, frames)?;
+        origins.write(out, None)?;
         out.key("blocks")?.list(tiles, |out, (address, size, block)| {
             out.dict(|out| {
                 out.key("address")?.number(address)?;
@@ -128,7 +108,7 @@ fn write_segment(
                 } else {
                     "inactive"
                 })?;
-                write_origin(out, block, frames)
+                origins.write(out, block)
             })
         })
     })

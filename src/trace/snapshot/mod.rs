@@ -3,7 +3,10 @@
 mod export;
 mod import;
 mod opcodes;
+mod origin;
 mod pickler;
+#[cfg(test)]
+mod tests;
 mod unpickler;
 mod values;
 

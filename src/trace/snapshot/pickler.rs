@@ -10,13 +10,19 @@ const BATCH: usize = 1000;
 pub struct Pickler<W: Write> {
     output: BufWriter<W>,
     /// Each string is written once, and recalled after that.
-    memo: HashMap<Box<str>, u32, ahash::RandomState>,
+    texts: HashMap<Box<str>, Stored, ahash::RandomState>,
+    stored: u32,
 }
+
+/// A value that has been written, and can be recalled.
+#[derive(Clone, Copy)]
+pub struct Stored(u32);
 
 impl<W: Write> Pickler<W> {
     /// Writes a whole pickle, of the one value that `value` writes.
     pub fn write(output: W, value: impl FnOnce(&mut Self) -> io::Result<()>) -> io::Result<()> {
-        let mut this = Self { output: BufWriter::new(output), memo: HashMap::default() };
+        let mut this =
+            Self { output: BufWriter::new(output), texts: HashMap::default(), stored: 0 };
         this.output.write_all(&[PROTO, 4])?;
         value(&mut this)?;
         this.output.write_all(&[STOP])?;
@@ -47,16 +53,25 @@ impl<W: Write> Pickler<W> {
     }
 
     pub fn text(&mut self, text: &str) -> io::Result<()> {
-        match self.memo.get(text).copied() {
-            Some(at @ ..0x100) => self.opcode(BINGET, &[at as u8]),
-            Some(at) => self.opcode(LONG_BINGET, &at.to_le_bytes()),
-            None => {
-                self.memo.insert(text.into(), self.memo.len() as u32);
-                let len = u32::try_from(text.len()).map_err(io::Error::other)?;
-                self.opcode(BINUNICODE, &len.to_le_bytes())?;
-                self.output.write_all(text.as_bytes())?;
-                self.opcode(MEMOIZE, &[])
-            }
+        if let Some(&stored) = self.texts.get(text) {
+            return self.recall(stored);
+        }
+        let len = u32::try_from(text.len()).map_err(io::Error::other)?;
+        self.opcode(BINUNICODE, &len.to_le_bytes())?;
+        self.output.write_all(text.as_bytes())?;
+        self.store().map(|stored| _ = self.texts.insert(text.into(), stored))
+    }
+
+    /// Stores the value that was written last.
+    pub fn store(&mut self) -> io::Result<Stored> {
+        self.stored += 1;
+        self.opcode(MEMOIZE, &[]).map(|()| Stored(self.stored - 1))
+    }
+
+    pub fn recall(&mut self, Stored(at): Stored) -> io::Result<()> {
+        match u8::try_from(at) {
+            Ok(at) => self.opcode(BINGET, &[at]),
+            Err(_) => self.opcode(LONG_BINGET, &at.to_le_bytes()),
         }
     }
 
