@@ -332,3 +332,47 @@ fn a_closed_pipe_is_not_an_error() {
     let run = Run::of(Folder::new("pipe").command("small.csv").stdout(writer));
     assert_eq!((run.code, &*run.stderr), (Some(0), ""));
 }
+
+#[test]
+fn a_recording_is_not_recorded_over_by_its_replay() {
+    let folder = Folder::new("recorded");
+    for options in ["", "--min-limit"] {
+        let mut command = folder.command(&format!("small.csv --json {options}"));
+        Run::of(command.env("DEVICE_BUDDY_RECORD", "small.csv")).object();
+        assert_eq!(folder.read("small.csv"), SMALL);
+        assert_eq!(fs::read_dir(&folder.0).unwrap().count(), 1);
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn a_file_behind_a_link_is_replaced_whole_or_not_at_all() {
+    let folder = Folder::new("link");
+    folder.write("bad.csv", log_of(&["oops"]));
+    folder.write("target", "old");
+    std::os::unix::fs::symlink("target", folder.0.join("link")).unwrap();
+    folder.replay("bad.csv --log link").assert_fails(2, "line 2");
+    assert_eq!(folder.read("target"), "old");
+    folder.replay("small.csv --json --log link").object();
+    assert!(folder.0.join("link").is_symlink() && folder.read("target").starts_with("Thread"));
+    // A pipe is written as it is.
+    assert!(folder.replay("small.csv --log /dev/stdout").stdout.starts_with("Thread"));
+}
+
+#[test]
+fn a_run_that_does_not_fit_still_says_what_its_reader_assumed() {
+    let folder = Folder::new("assumed");
+    folder.write("tail.csv", SMALL.split_once('\n').unwrap().1);
+    let run = folder.replay("tail.csv --limit 1MiB");
+    assert!(run.code == Some(1) && run.stderr.contains("the trace has no header"), "{run:?}");
+}
+
+#[test]
+fn the_search_for_a_limit_does_not_read_bad_standard_input_to_its_end() {
+    use std::io::Write;
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    let feeder = std::thread::spawn(move || writer.write_all(&vec![b'x'; 16 * MIB]));
+    let run = Run::of(Folder::new("endless").command("- --min-limit").stdin(reader));
+    run.assert_fails(2, "line 1: the line is longer than");
+    assert!(feeder.join().unwrap().is_err());
+}

@@ -207,6 +207,13 @@ impl<B: Backend> PoolBuilder<B> {
         self
     }
 
+    /// Ignores `DEVICE_BUDDY_RECORD`, as a program that reads recordings should.
+    #[cfg(feature = "trace")]
+    pub fn ignore_record_variable(mut self) -> Self {
+        self.handlers.is_unobserved = true;
+        self
+    }
+
     /// Builds the pool. It takes no memory until the first request, or [`Pool::reserve`].
     pub fn build(self) -> Result<Pool<B>, Error> {
         let mut backend = self.backend.properties();
@@ -239,7 +246,7 @@ impl<B: Backend> PoolBuilder<B> {
             checks = Checks { red_zones: false, poison: false, call_sites: true, ..checks };
         }
         let mut handlers = self.handlers;
-        if handlers.observer.is_none() {
+        if handlers.observer.is_none() && !handlers.is_unobserved {
             handlers.observer = crate::observer_from_environment()?;
         }
         // Events come from notes.

@@ -24,6 +24,8 @@ pub(super) struct Handlers {
     pub on_pressure: Option<PressureCallback>,
     /// Until the pool is built.
     pub observer: Option<Arc<dyn Observer>>,
+    /// The environment cannot give it one.
+    pub is_unobserved: bool,
 }
 
 impl Default for Handlers {
@@ -36,6 +38,7 @@ impl Default for Handlers {
             on_misuse: Box::new(print),
             on_pressure: None,
             observer: None,
+            is_unobserved: false,
         }
     }
 }

@@ -29,9 +29,11 @@ impl<'a> Input<'a> {
     ) -> Result<Self, Failure> {
         let mut input = Self { path, device, kept: None };
         if is_read_again && (is_standard_input(path) || !path.is_file()) {
-            let mut bytes = Vec::new();
-            input.bytes()?.read_to_end(&mut bytes).map_err(|error| input.bad(error))?;
-            input.kept = Some(bytes);
+            // Only what reads as a trace is kept, so that endless junk is refused at once.
+            let mut kept = Vec::new();
+            let events = input.read(Keeping { bytes: input.bytes()?, kept: &mut kept })?;
+            { events }.try_for_each(|event| event.map(drop)).map_err(|error| input.bad(error))?;
+            input.kept = Some(kept);
         }
         Ok(input)
     }
@@ -41,9 +43,13 @@ impl<'a> Input<'a> {
     }
 
     pub fn open(&self) -> Result<TraceReader<'_>, Failure> {
+        self.read(self.bytes()?)
+    }
+
+    fn read<'b>(&self, bytes: impl Read + 'b) -> Result<TraceReader<'b>, Failure> {
         let reader = match self.device {
-            Some(device) => TraceReader::for_device(self.bytes()?, device),
-            None => TraceReader::new(self.bytes()?),
+            Some(device) => TraceReader::for_device(bytes, device),
+            None => TraceReader::new(bytes),
         };
         reader.map_err(|error| self.bad(error))
     }
@@ -67,5 +73,20 @@ impl<'a> Input<'a> {
         };
         let style = ProgressStyle::with_template(template).expect("the template is valid");
         Ok(Box::new(bar.with_style(style).with_finish(ProgressFinish::AndClear).wrap_read(bytes)))
+    }
+}
+
+/// Keeps a copy of what is read.
+struct Keeping<'a, R> {
+    bytes: R,
+    kept: &'a mut Vec<u8>,
+}
+
+impl<R: Read> Read for Keeping<'_, R> {
+    fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
+        let len = self.bytes.read(target)?;
+        self.kept.try_reserve(len)?;
+        self.kept.extend_from_slice(&target[..len]);
+        Ok(len)
     }
 }

@@ -11,19 +11,20 @@ use std::{
 pub struct Output {
     pub file: File,
     path: PathBuf,
-    /// Where it is being written, unless that is `path` itself.
-    draft: Option<PathBuf>,
+    /// Where it is being written and the file that it will replace, unless it is written in place.
+    draft: Option<(PathBuf, PathBuf)>,
 }
 
 impl Output {
     pub fn create(path: &Path) -> Result<Self, Failure> {
-        // A pipe or a device cannot be replaced, and a link must stay one.
-        let is_special = fs::symlink_metadata(path).is_ok_and(|existing| !existing.is_file());
-        let mut draft = path.as_os_str().to_owned();
+        // A link must stay one, and a pipe or a device cannot be replaced.
+        let real = path.canonicalize().unwrap_or_else(|_| path.into());
+        let is_special = fs::symlink_metadata(&real).is_ok_and(|existing| !existing.is_file());
+        let mut draft = real.clone().into_os_string();
         draft.push(format!(".{}.part", std::process::id()));
         let file = if is_special { File::create(path) } else { File::create_new(&draft) };
         let file = file.map_err(|error| Failure::in_file(Status::BadInput, path, error))?;
-        Ok(Self { file, path: path.into(), draft: (!is_special).then(|| draft.into()) })
+        Ok(Self { file, path: path.into(), draft: (!is_special).then(|| (draft.into(), real)) })
     }
 
     pub fn bad(&self, cause: impl Display) -> Failure {
@@ -32,14 +33,15 @@ impl Output {
 
     /// Writes the rest, and puts the file in its place.
     pub fn keep(self, rest: impl FnOnce(&File) -> io::Result<()>) -> Result<(), Failure> {
-        let rename = |()| self.draft.as_ref().map_or(Ok(()), |draft| fs::rename(draft, &self.path));
+        let rename =
+            |()| self.draft.as_ref().map_or(Ok(()), |(draft, real)| fs::rename(draft, real));
         rest(&self.file).and_then(rename).map_err(|error| self.bad(error))
     }
 }
 
 impl Drop for Output {
     fn drop(&mut self) {
-        if let Some(draft) = &self.draft {
+        if let Some((draft, _)) = &self.draft {
             _ = fs::remove_file(draft);
         }
     }

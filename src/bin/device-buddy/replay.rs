@@ -106,6 +106,8 @@ struct Command<'a, B: Backend> {
 impl<B: Backend> Command<'_, B> {
     fn builder(&self, limit: Option<usize>) -> Result<PoolBuilder<B>, Failure> {
         let builder = Pool::builder((self.backend)()?).limit(limit.unwrap_or(usize::MAX));
+        // The variable may still name the very file that is being replayed.
+        let builder = builder.ignore_record_variable();
         Ok(match self.args.growth {
             Some(GrowthName::Range) => builder.growth(Growth::Range),
             Some(GrowthName::Chunks) => builder.growth(Growth::Chunks),
@@ -169,7 +171,10 @@ impl<B: Backend> Command<'_, B> {
 
         // A run that did not fit keeps its files, which end with the request that failed.
         let note = outcome.as_ref().err().map(ToString::to_string);
-        let title = trace.file_name().unwrap_or_default().to_string_lossy();
+        let title = match trace.file_name().filter(|_| !is_standard_input(trace)) {
+            Some(name) => name.to_string_lossy(),
+            None => "standard input".into(),
+        };
         log.map_or(Ok(()), |log| log.keep(|_| Ok(())))?;
         snapshot.map_or(Ok(()), |it| it.keep(|file| recorder.write_snapshot(file)))?;
         page.map_or(Ok(()), |page| {
@@ -181,8 +186,9 @@ impl<B: Backend> Command<'_, B> {
             })
         })?;
 
+        let gaps = outcome.as_ref().map(|report| report.gaps).unwrap_or_default();
+        warning::text(assumptions, gaps).inspect(|text| warn(trace, text));
         let report = outcome.map_err(|error| failure(&input, error))?;
-        warning::text(assumptions, report.gaps).inspect(|text| warn(trace, text));
         let growth =
             if pool.growth() == Growth::Range { GrowthName::Range } else { GrowthName::Chunks };
         Ok(Row { trace, growth, report, min_limit })
