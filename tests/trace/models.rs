@@ -43,7 +43,7 @@ fn peaks(steps: &[Do], limit_mib: Option<usize>) -> [Option<usize>; 3] {
 
 #[test]
 fn each_model_reserves_what_its_rules_say() {
-    let cases: [(&[Do], _); 12] = [
+    let cases: [(&[Do], _); 15] = [
         (&[Take(BYTE)], [2, 2, 2]),
         (&[Take(1.0); 3], [4, 4, 4]),
         (&[Take(1.0 + BYTE)], [20, 20, 2]),
@@ -58,6 +58,14 @@ fn each_model_reserves_what_its_rules_say() {
         // A hole of 9.5 MiB does not hold 10.
         (&[Take(9.5), Take(9.5), Free(0), Take(10.0)], [30, 40, 32]),
         (&[Take(9.0), Take(9.0), Free(0), Free(1), Take(20.0)], [20, 20, 64]),
+        // Rounding leaves no room for the third.
+        (&[Take(1.0 - 256.0 * BYTE), Take(1.0 - 256.0 * BYTE), Take(512.0 * BYTE)], [4, 4, 4]),
+        (&[Take(1.0), Take(1.0), Free(0), Free(1), Take(2.0)], [22, 22, 2]),
+        // By default, the block of 9.5 MiB keeps the rest of its hole.
+        (
+            &[Take(20.0), Free(0), Take(10.0), Take(10.0), Free(2), Take(9.5), Free(3), Take(10.5)],
+            [32, 20, 32],
+        ),
     ];
     for (at, (steps, expected)) in cases.into_iter().enumerate() {
         assert_eq!(peaks(steps, None), expected.map(Some), "case {at}");
@@ -65,6 +73,9 @@ fn each_model_reserves_what_its_rules_say() {
     // An expandable tail of 5 MiB is the last choice, so the 4 MiB go into the hole of 10.
     let tail_last = [Take(10.0), Take(5.0), Free(0), Take(4.0), Take(10.0)];
     assert_eq!(peaks(&tail_last, None)[1], Some(40));
+    // The halves leave one least block of the buddy's chunk.
+    let halves = (0..13).map(|shift| Take(1.0 / f64::from(1 << shift)));
+    assert_eq!(peaks(&Vec::from_iter(halves.chain([Take(BYTE); 2])), None)[2], Some(4));
 }
 
 #[test]
@@ -75,5 +86,7 @@ fn under_a_limit_each_model_releases_what_it_can_and_tries_again() {
     assert_eq!(peaks(&pinned, Some(80)), [None, Some(80), None]);
     let hole = [Take(40.0), Take(20.0), Free(0), Take(60.0)];
     assert_eq!(peaks(&hole, Some(80)), [Some(80), Some(80), None]);
+    let half_free = [Take(20.0), Free(0), Take(10.0), Take(10.0), Free(2), Take(22.0)];
+    assert_eq!(peaks(&half_free, Some(40)), [None; 3]);
     assert_eq!(modelled(&pinned, Some(80))[0].failed_at_line, Some(5));
 }
