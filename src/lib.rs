@@ -27,6 +27,7 @@ pub mod backend;
 mod block;
 #[cfg(any(feature = "cuda", feature = "allocator-api2"))]
 pub mod interop;
+pub mod plan;
 mod pool;
 mod sync;
 #[cfg(feature = "trace")]

@@ -1,0 +1,27 @@
+//! Offsets for buffers whose lifetimes are known in advance, in as little memory as possible.
+//!
+//! ```
+//! use device_buddy::plan::{Item, Outcome, Planner};
+//!
+//! let items = [Item::new(0..2, 1024), Item::new(1..3, 512).aligned(256), Item::new(2..4, 1024)];
+//! let plan = Planner::new().plan(&items)?;
+//! assert_eq!((plan.height(), plan.outcome()), (1536, Outcome::ProvenBest));
+//! assert_eq!(plan.offsets()[0], plan.offsets()[2]);
+//! # Ok::<(), device_buddy::plan::PlanError>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod error;
+mod item;
+mod largest_first;
+mod planner;
+mod problem;
+mod result;
+mod validate;
+
+pub use error::{PlanError, Violation};
+pub use item::Item;
+pub use planner::Planner;
+pub use result::{Outcome, Plan};
+pub use validate::validate;
