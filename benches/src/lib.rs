@@ -1,5 +1,6 @@
 //! What the benchmarks share: workloads, the allocators under test, and interleaved timing.
 
+pub mod gpu;
 pub mod subjects;
 pub mod timing;
 pub mod workload;

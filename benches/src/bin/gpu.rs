@@ -1,9 +1,9 @@
 //! Allocation logs on a GPU: our pool against cudarc's own `alloc`.
 
-use cudarc::driver::{CudaContext, CudaSlice, CudaStream, result, sys};
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream};
 use device_buddy::{Growth, Pool, backend::Cuda};
 use device_buddy_benches::{
-    Outcome,
+    Outcome, gpu,
     subjects::Subject,
     timing::{Race, Times, print_table},
     workload::{Player, Workload},
@@ -28,17 +28,9 @@ impl Subject for Cudarc {
 }
 
 fn main() -> Outcome {
-    let context = match Cuda::open(0) {
-        Ok(cuda) => Arc::clone(cuda.stream().context()),
-        Err(error) => {
-            println!("This benchmark needs a GPU, and there is none: {error}.");
-            return Ok(());
-        }
-    };
-    let name = context.name()?;
+    let Some(context) = gpu::any_device()? else { return Ok(()) };
     // A dry run lets CI see that this program works. Its times mean nothing, and are not printed.
-    let is_dry_run = name.contains("stand-in");
-    println!("device: {name}");
+    let is_dry_run = gpu::is_stand_in(&context)?;
 
     let workloads = Workload::from_arguments()?;
     let rounds = if is_dry_run { 1 } else { ROUNDS };
@@ -87,12 +79,10 @@ fn race(context: &Arc<CudaContext>, workload: &Workload, rounds: usize) -> Outco
     Ok(times)
 }
 
-fn configure(context: &CudaContext, mut release_threshold: u64, is_tracking: bool) -> Outcome {
-    let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-    // SAFETY: the attribute is a `u64`. No slice is live, and there is only one stream.
+fn configure(context: &CudaContext, release_threshold: u64, is_tracking: bool) -> Outcome {
+    gpu::set_release_threshold(context, release_threshold)?;
+    // SAFETY: no slice is live, and there is only one stream.
     unsafe {
-        let pool = result::device::get_mem_pool(context.cu_device())?;
-        result::mem_pool::set_attribute(pool, attribute, (&raw mut release_threshold).cast())?;
         if is_tracking { context.enable_event_tracking() } else { context.disable_event_tracking() }
     }
     Ok(())
