@@ -39,7 +39,7 @@ pub use bytemuck::Pod;
 pub use pool::{
     BadFree, Budget, BudgetUsage, Buffer, CastError, Error, Growable, Growth, Holding, LeakReport,
     Limit, Misuse, MisuseKind, OutOfMemory, Pool, PoolBuilder, Reason, SharedBuffer, Shortage,
-    Stats, Uninit, View, ViewMut,
+    Stats, StepStats, Steps, Uninit, View, ViewMut,
 };
 
 #[cfg(feature = "trace")]

@@ -67,6 +67,17 @@ impl Tag {
         Self(u64::from(generation) << 32 | (chunk as u64) << 8 | (kind as u64) << 4 | state as u64)
     }
 
+    /// For a buffer that a plan has placed in `chunk`. It has no descriptor, and so no kind.
+    #[inline(always)]
+    pub fn planned(chunk: usize) -> Self {
+        Self::new(0, chunk, BlockKind::Invalid, BlockState::Live)
+    }
+
+    #[inline(always)]
+    pub fn is_planned(self) -> bool {
+        self.0 & 0x3f == Self::planned(0).0
+    }
+
     /// Remembers the low bit of the lane that a live block came from.
     #[inline(always)]
     pub fn with_side(self, lane: usize) -> Self {

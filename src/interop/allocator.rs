@@ -33,8 +33,8 @@ unsafe impl Allocator for Pool<Host> {
         if layout.size() == 0 {
             return slice_at(layout.align(), 0);
         }
-        let buffer = self.alloc_aligned::<u8>(layout.size(), layout.align()).or(Err(AllocError))?;
-        slice_at(self.disown(buffer), layout.size())
+        let address = self.alloc_unowned(layout.size(), layout.align()).or(Err(AllocError))?;
+        slice_at(address, layout.size())
     }
 
     #[inline]

@@ -14,6 +14,7 @@ use crate::{
 use std::{mem::ManuallyDrop, ptr::NonNull};
 
 /// A live block, or no block for an empty buffer. Either way it is a holder of its pool and its lane.
+/// A planned buffer is a slot instead, whose region holds them.
 pub(crate) struct Allocation<B: Backend> {
     home: NonNull<Lane<B>>,
     pub(super) block: Held<B>,
@@ -131,6 +132,10 @@ impl<B: Backend> Allocation<B> {
         mut usage: B::Usage,
         may_cache: bool,
     ) -> Result<(), Error> {
+        if block.tag.is_planned() {
+            // SAFETY: the caller's promise.
+            return unsafe { Self::free_planned(lane, block, usage) };
+        }
         // SAFETY: the allocation's unit keeps the lane.
         let home = unsafe { lane.as_ref() };
         let core = home.pool.core();

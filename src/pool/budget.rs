@@ -165,7 +165,9 @@ impl<B: Backend> Pool<B> {
         };
         account.limit = limit.into();
         let account = Arc::new(account);
-        Budget { pool: self.with_terms(|terms| terms.budget = Some(Arc::clone(&account))), account }
+        // A plan's region is charged elsewhere.
+        let pool = self.unplanned().with_terms(|terms| terms.budget = Some(Arc::clone(&account)));
+        Budget { pool, account }
     }
 }
 

@@ -1,7 +1,7 @@
 //! What can go wrong with a pool or a buffer.
 
 use super::{Misuse, OutOfMemory, explain::Bytes};
-use crate::{backend::BackendError, block::Corruption};
+use crate::{backend::BackendError, block::Corruption, plan::PlanError};
 use std::fmt;
 
 /// Why a call on a pool or a buffer failed. Live buffers are as they were, and nothing has leaked.
@@ -88,6 +88,9 @@ pub enum Error {
     /// The pool handle was made for a graph capture, and that has ended.
     #[error("this handle allocates only during its graph's capture")]
     CaptureEnded,
+    /// The buffers cannot be planned.
+    #[error(transparent)]
+    Plan(#[from] PlanError),
     /// The builder's settings or the backend's properties cannot work.
     #[error("cannot set up the pool: {0}")]
     Config(&'static str),

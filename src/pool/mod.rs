@@ -27,6 +27,7 @@ mod serve;
 mod source;
 mod state;
 mod stats;
+mod steps;
 mod streams;
 mod terms;
 mod threads;
@@ -44,6 +45,9 @@ pub use explain::{Holding, LeakReport, OutOfMemory, Reason, Shortage};
 pub use limit::Limit;
 pub(crate) use observer::{Observer, PoolEvent};
 pub use stats::Stats;
+#[cfg(feature = "trace")]
+pub(crate) use steps::Course;
+pub use steps::{StepStats, Steps};
 
 use self::core::{Core, Request};
 use crate::{
@@ -82,6 +86,8 @@ pub struct Pool<B: Backend = Host> {
     holder: Arc<PoolHolder<B>>,
     /// With none, requests take the quick way.
     terms: Option<Arc<Terms>>,
+    /// Set in a handle of [`Steps`], which has terms too.
+    stage: Option<Arc<steps::Stage<B>>>,
 }
 
 impl<B: Backend> Pool<B> {
@@ -94,11 +100,12 @@ impl<B: Backend> Pool<B> {
         let (stream, terms) =
             (core.source.backend.home_stream(), core.config.checks.are_any_on().then(Arc::default));
         let holder = Arc::new(PoolHolder(Holder::new(core)));
-        Ok(Self { lane: holder.0.lane_of(stream)?, holder, terms })
+        Ok(Self { lane: holder.0.lane_of(stream)?, holder, terms, stage: None })
     }
 
     fn with_lane(&self, lane: Arc<Lane<B>>) -> Self {
-        Self { lane, holder: Arc::clone(&self.holder), terms: self.terms.clone() }
+        let (terms, stage) = (self.terms.clone(), self.stage.clone());
+        Self { lane, holder: Arc::clone(&self.holder), terms, stage }
     }
 
     /// Room for `len` elements, aligned for them and to `align`, a power of two.
@@ -110,6 +117,7 @@ impl<B: Backend> Pool<B> {
             Some(size @ 1..=MAX_REQUEST) if self.terms.is_none() => {
                 self.core().alloc_quickly(&self.lane, Request { size, align, site })
             }
+            Some(size @ 1..=MAX_REQUEST) => self.grant_planned(Request { size, align, site }),
             _ => None,
         };
         // Apart, so that the quick way's result stays in registers.

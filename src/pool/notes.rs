@@ -9,6 +9,7 @@ use super::{
     core::Core,
     observer::{PoolEvent, unique_address},
     state::IdOf,
+    steps::Watched,
 };
 use crate::{backend::Backend, block::Site};
 use hashbrown::HashMap;
@@ -25,6 +26,7 @@ pub(super) struct Note<B: Backend> {
     pub bytes: usize,
     pub budget: Option<Arc<Account>>,
     pub guarded: Option<Guarded<B>>,
+    pub watched: Option<Watched>,
 }
 
 impl<B: Backend> Allocation<B> {
@@ -44,6 +46,10 @@ impl<B: Backend> Allocation<B> {
     /// `site` stands in for where the block was asked for, if that is not known.
     pub(crate) fn set_label(&mut self, label: Arc<str>, site: Site) -> Result<(), Error> {
         if !self.has_block() {
+            return Ok(());
+        }
+        if self.block.tag.is_planned() {
+            self.label_planned(&label);
             return Ok(());
         }
         let core = self.home().pool.core();
@@ -66,6 +72,7 @@ impl<B: Backend> Allocation<B> {
             bytes,
             budget: None,
             guarded: None,
+            watched: None,
         })
     }
 }
@@ -82,6 +89,8 @@ impl<B: Backend> Core<B> {
             budget.refund(note.bytes);
             budget.count_buffer(-1);
         }
+        drop(state);
+        note.watched.as_ref().inspect(|watched| watched.end());
         Some(note)
     }
 

@@ -2,7 +2,7 @@
 
 #![cfg_attr(not(feature = "trace"), allow(dead_code))]
 
-use super::{allocation::Allocation, core::Core, notes::Note};
+use super::{allocation::Allocation, core::Core, notes::Note, streams::Lane};
 use crate::{
     backend::{Backend, StoreChoice},
     block::{Site, Tag},
@@ -65,6 +65,7 @@ impl<B: Backend> Core<B> {
         }
     }
 
+    #[inline]
     pub fn is_observed(&self) -> bool {
         self.source.observer.is_some()
     }
@@ -82,11 +83,7 @@ impl<B: Backend> Core<B> {
         };
         let (label, site, size, address) = (label.clone(), *site, *size, *address);
         drop(state);
-        let stream = match block.home().stream_id {
-            id if Ok(id) == self.source.backend.stream_id(&self.source.backend.home_stream()) => 0,
-            // The viewer reads numbers as floats.
-            id => (id ^ id >> 15 & 1 << 48) % (1 << 49) + 3,
-        };
+        let stream = self.stream_name(block.home());
         let address = unique_address::<B>(block.block.tag, address);
         self.observe(|| PoolEvent::Allocated {
             address,
@@ -95,6 +92,14 @@ impl<B: Backend> Core<B> {
             label: label.as_ref(),
             site,
         });
+    }
+
+    pub fn stream_name(&self, lane: &Lane<B>) -> u64 {
+        match lane.stream_id {
+            id if Ok(id) == self.source.backend.stream_id(&self.source.backend.home_stream()) => 0,
+            // The viewer reads numbers as floats.
+            id => (id ^ id >> 15 & 1 << 48) % (1 << 49) + 3,
+        }
     }
 
     pub fn observe_free(&self, tag: Tag, address: usize) {

@@ -4,14 +4,11 @@ use super::{
     Error, Pool,
     streams::{Lane, Role},
 };
-use crate::backend::Backend;
-use std::{
-    ptr::NonNull,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+use crate::{
+    backend::{Backend, Keeper},
+    sync::Mutex,
 };
+use std::{ptr::NonNull, sync::Arc};
 
 impl<B: Backend> Pool<B> {
     /// The stream that this handle allocates for on the calling thread, as a handle of its own.
@@ -27,8 +24,7 @@ impl<B: Backend> Pool<B> {
 
     /// A handle with a new lane that draws on this one's. `stream` is the same queue.
     pub(crate) fn private(&self, stream: B::Stream) -> Self {
-        let role =
-            Role::Private { parent: Arc::clone(&self.lane), is_capturing: AtomicBool::new(false) };
+        let role = Role::Private { parent: Arc::clone(&self.lane), keeper: Mutex::default() };
         let Lane { pool, stream_id, .. } = &*self.lane;
         let lane = self.core().state.lock().add_lane(pool, stream, *stream_id, role);
         self.with_lane(lane)
@@ -36,11 +32,11 @@ impl<B: Backend> Pool<B> {
 
     /// Runs `record`, during which alone a private handle allocates: launches overwrite its free
     /// blocks. It also takes the requests that this thread makes of its parent.
-    pub(crate) fn while_capturing<R>(&self, record: impl FnOnce() -> R) -> R {
+    pub(crate) fn while_capturing<R>(&self, keeper: &Arc<Keeper>, record: impl FnOnce() -> R) -> R {
         let local = self.lane.pool.local();
         // SAFETY: `self` keeps the lane until `_open` has put back the one before.
         let before = local.and_then(|local| unsafe { local.redirect(Some((&*self.lane).into())) });
-        self.lane.set_capturing(true);
+        self.lane.set_graph(Some(Arc::clone(keeper)));
         let _open = Open { lane: &self.lane, before };
         record()
     }
@@ -53,16 +49,16 @@ struct Open<'a, B: Backend> {
 
 impl<B: Backend> Drop for Open<'_, B> {
     fn drop(&mut self) {
-        self.lane.set_capturing(false);
+        self.lane.set_graph(None);
         // SAFETY: that lane's capture encloses this one.
         _ = self.lane.pool.local().map(|local| unsafe { local.redirect(self.before) });
     }
 }
 
 impl<B: Backend> Lane<B> {
-    fn set_capturing(&self, capturing: bool) {
-        if let Role::Private { is_capturing, .. } = &self.role {
-            is_capturing.store(capturing, Ordering::Release);
+    fn set_graph(&self, graph: Option<Arc<Keeper>>) {
+        if let Role::Private { keeper, .. } = &self.role {
+            *keeper.lock() = graph;
         }
     }
 }

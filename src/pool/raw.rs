@@ -13,6 +13,9 @@ impl<B: Backend<Memory: Addressable>> Allocation<B> {
         if !self.has_block() {
             return 0;
         }
+        if self.block.tag.is_planned() {
+            return self.park(address);
+        }
         let mut this = ManuallyDrop::new(self);
         let usage = std::mem::take(&mut this.usage);
         let (home, core) = (this.home(), this.home().pool.core());
@@ -34,6 +37,17 @@ impl<B: Backend<Memory: Addressable>> Allocation<B> {
         }
         // Last, since from here on another thread could free the block and with it the pool.
         state.heap.index(address, this.block.id, home.index as u32);
+        address
+    }
+
+    /// A planned buffer has no descriptor to index, so it is kept whole. Its free deals with a failure.
+    fn park(self, address: usize) -> usize {
+        let (home, uses) = (self.home(), self.backend().fences_of(&self.usage));
+        let source = &home.pool.core().source;
+        _ = self.observe(uses.and_then(|fences| source.follow_all(&home.stream, &fences)));
+        // SAFETY: the buffer keeps the pool, and cannot be freed before the lock is open again.
+        let pool = unsafe { home.pool.another() };
+        pool.core().state.lock().parked.insert(address, self);
         address
     }
 }
@@ -58,6 +72,10 @@ impl<B: Backend<Memory: Addressable>> Pool<B> {
         let core = self.core();
         let mut state = core.state.lock();
         let Some((lane, block)) = state.heap.unindex(address) else {
+            if let Some(planned) = state.parked.remove(&address) {
+                drop(state);
+                return planned.free();
+            }
             return Err(state.frozen(|state, _| state.explain_bad_free(address)));
         };
         let home = Arc::clone(state.lane(lane as usize));

@@ -12,7 +12,6 @@ use crate::{
     arena::{MAX_BLOCKS, Miss},
     backend::Backend,
 };
-use std::sync::atomic::Ordering;
 
 /// A request, and where its block is to come from.
 pub(super) struct Want<'a, B: Backend> {
@@ -60,8 +59,8 @@ impl<B: Backend> Core<B> {
         drop(state);
 
         let mut want = Want::plain(lane, request, if is_small { small_side } else { Side::Main });
-        if let Role::Private { parent, is_capturing } = &lane.role {
-            if !is_capturing.load(Ordering::Acquire) {
+        if let Role::Private { parent, .. } = &lane.role {
+            if lane.graph().is_none() {
                 return Err(Error::CaptureEnded);
             }
             if let Some(grant) = self.take_free_block(&want)? {

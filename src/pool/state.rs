@@ -2,6 +2,7 @@
 
 use super::{
     Stats,
+    allocation::Allocation,
     core::Request,
     limit::Cap,
     mappings::Mappings,
@@ -17,6 +18,7 @@ use crate::{
     backend::{Backend, BackendError, StoreChoice},
     block::{Corruption, Record, Store, Tag},
 };
+use hashbrown::HashMap;
 use std::{collections::VecDeque, ops::Range, ptr::NonNull, sync::Arc};
 
 pub(super) type StoreOf<B> = <<B as Backend>::Memory as StoreChoice>::Store;
@@ -104,6 +106,8 @@ pub(super) struct State<B: Backend> {
     /// Changed only under the growth lock too.
     pub cap: Cap,
     pub notes: Notes<B>,
+    /// Planned buffers that are known only by their addresses.
+    pub parked: HashMap<usize, Allocation<B>, ahash::RandomState>,
     pub quarantined_bytes: usize,
     pub news: News,
     /// How the device was lost. The flag says the same, for the fast path.
@@ -143,6 +147,7 @@ impl<B: Backend> State<B> {
             reserved: Gauge::default(),
             cap,
             notes: Notes::<B>::default(),
+            parked: HashMap::default(),
             quarantined_bytes: 0,
             news: News::default(),
             failure: None,

@@ -2,6 +2,7 @@
 
 use super::{
     Error, Pool, allocation::Allocation, budget::Account, core::Request, notes::Note, state::Grant,
+    steps::Watch,
 };
 use crate::{arena::MAX_REQUEST, backend::Backend, block::Site};
 use std::{mem::ManuallyDrop, sync::Arc, time::Duration};
@@ -39,7 +40,8 @@ impl<B: Backend> Pool<B> {
 
     pub(super) fn new_note(&self, address: usize, bytes: usize, site: Site) -> Note<B> {
         let label = self.terms.as_ref().and_then(|terms| terms.label.clone());
-        Note { label, site, address, bytes, budget: self.budget_account().cloned(), guarded: None }
+        let budget = self.budget_account().cloned();
+        Note { label, site, address, bytes, budget, guarded: None, watched: None }
     }
 
     /// Every way to a block but the quick one.
@@ -60,14 +62,15 @@ impl<B: Backend> Pool<B> {
         let is_noted = self.terms.as_ref().is_some_and(|terms| {
             terms.label.is_some() || terms.budget.is_some() || core.config.checks.are_any_on()
         });
-        if is_noted {
-            self.persist(|| self.grant_noted(request))
+        let watch = self.watch();
+        if is_noted || watch.is_some() {
+            self.persist(|| self.grant_noted(request, watch.as_ref()))
         } else {
             self.persist(|| core.alloc(&self.lane, request))
         }
     }
 
-    fn grant_noted(&self, request: Request) -> Result<Grant<B>, Error> {
+    fn grant_noted(&self, request: Request, watch: Option<&Watch>) -> Result<Grant<B>, Error> {
         let core = self.core();
         let (front, padded) = core.with_red_zones(request)?;
         let charge = core.charge(self.budget_account(), request.size)?;
@@ -80,6 +83,7 @@ impl<B: Backend> Pool<B> {
         let (mut block, start) = Allocation::of(granted?);
         let mut note = self.new_note(start + front, request.size, request.site);
         note.guarded = core.arm(&block, start + front, request.size)?;
+        note.watched = watch.and_then(|watch| watch.start(request));
         block.annotate(note)?;
         charge.keep();
         core.observe_allocation(&block);

@@ -3,7 +3,7 @@
 //! This is for an allocator's callers, who vouch for each address. `free_raw` trusts nobody, and so
 //! has to use the map.
 
-use super::{Error, Pool, Uninit, allocation::Allocation, state::Held};
+use super::{Error, Pool, allocation::Allocation, state::Held};
 use crate::{
     arena::MAX_REQUEST,
     backend::Host,
@@ -25,15 +25,24 @@ impl Pool<Host> {
         self.core().config.checks.red_zones
     }
 
-    /// Gives up a buffer that has bytes, for its address.
+    /// The address of a block that has bytes, and a descriptor before it or in the map.
     #[inline]
-    pub(crate) fn disown(&self, buffer: Uninit<u8>) -> usize {
-        if self.has_red_zones() { buffer.into_raw() } else { ManuallyDrop::new(buffer).address() }
+    #[track_caller]
+    pub(crate) fn alloc_unowned(&self, size: usize, align: usize) -> Result<usize, Error> {
+        let buffer = match self.stage {
+            None => self.alloc_aligned::<u8>(size, align)?,
+            Some(_) => self.unplanned().alloc_aligned(size, align)?,
+        };
+        Ok(if self.has_red_zones() {
+            buffer.into_raw()
+        } else {
+            ManuallyDrop::new(buffer).address()
+        })
     }
 
     /// # Safety
     ///
-    /// `address` is that of a buffer of this pool which was disowned.
+    /// `address` is that of a buffer of this pool from `alloc_unowned`.
     unsafe fn held_at(&self, address: usize) -> Held<Host> {
         let id = address - InlineStore::HEADER;
         // SAFETY: the caller's promise; a descriptor stands before each payload.

@@ -22,6 +22,7 @@ mod models;
 mod origins;
 mod page;
 mod perform;
+mod planned;
 mod reader;
 mod record;
 mod replay;

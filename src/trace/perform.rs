@@ -34,14 +34,13 @@ pub struct Performer<'a, B: Backend> {
 }
 
 impl<'a, B: Backend> Performer<'a, B> {
-    pub fn new(pool: &Pool<B>, verify: Verify, log: Option<LogWriter<'a>>) -> Self {
-        let (streams, ranges) = (vec![pool.clone()], LiveRanges::default());
+    pub fn new(verify: Verify, log: Option<LogWriter<'a>>) -> Self {
         Self {
-            streams,
+            streams: Vec::new(),
             verify,
             log,
             slots: Vec::new(),
-            ranges,
+            ranges: LiveRanges::default(),
             origins: VecDeque::new(),
             placements: None,
         }

@@ -5,11 +5,12 @@ use super::{
     crew::Crew,
     models::Models,
     perform::{Performer, at_line},
+    planned::Forecast,
     script::{Script, Step},
     writer::LogWriter,
 };
 use crate::{
-    Error, Pool,
+    Error, Pool, Steps,
     backend::{Backend, BackendError},
     sync::Mutex,
 };
@@ -18,7 +19,7 @@ use std::{
     io::{self, Write},
     sync::Arc,
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 /// Reading and replaying take turns, so that the clock sees only the pool and memory stays bounded.
@@ -37,6 +38,10 @@ pub struct Replay<'a, B: Backend> {
     new_stream: Option<NewStream<'a, B>>,
     models: Models,
     timeline: Option<&'a mut Timeline>,
+    is_planned: bool,
+    forecast: Option<Forecast>,
+    plans: Vec<Steps<B>>,
+    planning: Duration,
 }
 
 /// What a replay measured.
@@ -53,6 +58,8 @@ pub struct Report {
     pub backend_calls: u64,
     /// The time in allocations and frees, with any verifying and logging but without reading.
     pub elapsed: Duration,
+    /// The time that making the plans and taking their regions took, in a [planned](Replay::planned) replay.
+    pub planning: Option<Duration>,
     /// What the log left open.
     pub gaps: Gaps,
     /// What other allocators would have reserved, if the replay was to [compare](Replay::compare).
@@ -137,6 +144,10 @@ impl<'a, B: Backend> Replay<'a, B> {
             new_stream: None,
             models: Models::default(),
             timeline: None,
+            is_planned: false,
+            forecast: None,
+            plans: Vec::new(),
+            planning: Duration::ZERO,
         }
     }
 
@@ -174,21 +185,34 @@ impl<'a, B: Backend> Replay<'a, B> {
         self
     }
 
+    /// Reads the whole log first, and serves each of its streams as one [planned step](Steps).
+    ///
+    /// The log is held in memory, and may have twice [`MAX_ITEMS`](crate::plan::Planner::MAX_ITEMS) rows.
+    pub fn planned(mut self) -> Self {
+        self.is_planned = true;
+        self
+    }
+
     /// Replays `events`, and frees what they leave live. Resets the pool's peaks first.
     pub fn run(
         mut self,
         events: impl IntoIterator<Item = Result<Event, LogError>>,
     ) -> Result<Report, ReplayError> {
+        let (mut events, mut kept) = (events.into_iter().fuse(), Vec::new());
+        if self.is_planned {
+            let forecast;
+            (forecast, kept) = Forecast::read(&mut events)?;
+            self.forecast = Some(forecast);
+        }
+        let events = kept.into_iter().map(Ok).chain(events);
         let log = self.log.take().map(LogWriter::new).transpose()?;
-        let performer = Mutex::new(Performer::new(self.pool, self.verify, log));
+        let performer = Mutex::new(Performer::new(self.verify, log));
         if let Some(timeline) = &mut self.timeline {
             let models = self.models.results().into_iter().map(|it| it.policy.name());
             timeline.start(&Vec::from_iter(["device-buddy"].into_iter().chain(models)));
             performer.lock().placements = Some(Vec::new());
         }
-        let report = thread::scope(|scope| {
-            self.replay(events.into_iter().fuse(), &performer, &mut Crew::new(scope))
-        });
+        let report = thread::scope(|scope| self.replay(events, &performer, &mut Crew::new(scope)));
         let flushed = performer.lock().flush();
         report.and_then(|report| Ok(flushed.map(|()| report)?))
     }
@@ -256,6 +280,7 @@ impl<'a, B: Backend> Replay<'a, B> {
             peak_reserved_bytes: stats.peak_reserved_bytes,
             backend_calls: stats.backend_calls - calls_before,
             elapsed,
+            planning: self.is_planned.then_some(self.planning),
             gaps: script.gaps,
             models: self.models.results(),
         })
@@ -300,18 +325,26 @@ impl<'a, B: Backend> Replay<'a, B> {
         performer.resize(slots);
         for step in steps {
             // Streams are numbered as they first appear.
-            if usize::from(step.place.stream) == performer.streams.len() {
-                performer.streams.push(self.new_handle().map_err(at_line(step.line))?);
+            while usize::from(step.place.stream) >= performer.streams.len() {
+                let handle = self.new_handle(performer.streams.len());
+                performer.streams.push(handle.map_err(at_line(step.line))?);
             }
         }
         Ok(())
     }
 
-    fn new_handle(&mut self) -> Result<Pool<B>, Error> {
-        match &mut self.new_stream {
-            Some(new_stream) => self.pool.on_stream(new_stream()?),
-            None => Ok(self.pool.clone()),
-        }
+    fn new_handle(&mut self, stream: usize) -> Result<Pool<B>, Error> {
+        let handle = match &mut self.new_stream {
+            Some(new_stream) if stream > 0 => self.pool.on_stream(new_stream()?)?,
+            _ => self.pool.clone(),
+        };
+        let Some(forecast) = &mut self.forecast else { return Ok(handle) };
+        let start = Instant::now();
+        let steps = forecast.plan(stream, &handle)?;
+        self.planning += start.elapsed();
+        let handle = steps.pool().clone();
+        self.plans.push(steps);
+        Ok(handle)
     }
 }
 

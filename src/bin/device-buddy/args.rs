@@ -42,6 +42,10 @@ pub struct ReplayArgs {
     #[arg(long, conflicts_with = "limit")]
     pub min_limit: bool,
 
+    /// Plan each stream of the trace in advance, and serve it from that plan
+    #[arg(long)]
+    pub planned: bool,
+
     /// Check that buffers never overlap and, on real memory, that marks at their ends survive
     #[arg(long)]
     pub verify: bool,

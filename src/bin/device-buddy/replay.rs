@@ -12,6 +12,7 @@ use crate::{
 use device_buddy::{
     Error, Growth, Pool, PoolBuilder, Shortage,
     backend::{Backend, BackendError, Host, Sim},
+    plan::PlanError,
     trace::{Recorder, Replay, ReplayError, Timeline, Verify},
 };
 use std::{
@@ -117,7 +118,8 @@ impl<B: Backend> Command<'_, B> {
 
     fn replay_on<'p>(&self, pool: &'p Pool<B>) -> Replay<'p, B> {
         let new_stream = self.new_stream;
-        Replay::new(pool).streams(move || new_stream(pool.backend()))
+        let replay = Replay::new(pool).streams(move || new_stream(pool.backend()));
+        if self.args.planned { replay.planned() } else { replay }
     }
 
     /// Each try reads the trace again, so that memory does not grow with it.
@@ -197,7 +199,8 @@ impl<B: Backend> Command<'_, B> {
 
 fn failure(input: &Input<'_>, error: ReplayError) -> Failure {
     match error {
-        ReplayError::Read(_) => input.bad(error),
+        ReplayError::Read(_)
+        | ReplayError::Pool { error: Error::Plan(PlanError::TooManyItems), .. } => input.bad(error),
         _ => Failure::in_file(Status::WorkFailed, input.path, error),
     }
 }

@@ -52,6 +52,7 @@ impl<'a> Printer<'a> {
                 "backend": backend,
                 "growth": growth,
                 "verified": self.args.verify,
+                "planned": self.args.planned,
                 "allocations": report.allocations,
                 "peak_live_bytes": report.peak_live_bytes,
                 "peak_reserved_bytes": report.peak_reserved_bytes,
@@ -65,6 +66,9 @@ impl<'a> Printer<'a> {
                     "failed_at_line": model.failed_at_line,
                 }))),
             });
+            if let Some(planning) = report.planning {
+                object["planning_seconds"] = planning.as_secs_f64().into();
+            }
             if let Some(limit) = row.min_limit {
                 object["min_limit_bytes"] = limit.into();
             }
@@ -73,9 +77,10 @@ impl<'a> Printer<'a> {
 
         if !std::mem::replace(&mut self.has_heading, true) {
             let verified = if self.args.verify { ", verified" } else { "" };
+            let planned = if self.args.planned { ", planned" } else { "" };
             writeln!(
                 out,
-                "backend {backend}, growth {growth}{verified}; peak live is the lower bound"
+                "backend {backend}, growth {growth}{planned}{verified}; peak live is the lower bound"
             )?;
             self.print_line(out, "trace", HEADINGS)?;
         }

@@ -81,7 +81,7 @@ impl GraphPool {
         let launches = Arc::new(self.0.observe(Launches::new(self.0.queue(), &retained))?);
         let recording = self.0.observe(Recording::begin(&launches))?;
         let capture = Capture { pool: self.0.clone(), launches };
-        let result = self.0.while_capturing(|| record(&capture))?;
+        let result = self.0.while_capturing(&retained, || record(&capture))?;
         let executable = self.0.observe(recording.finish())?;
         let Capture { pool, launches } = capture;
         Ok((Graph { executable, launches, _retained: retained, pool }, result))

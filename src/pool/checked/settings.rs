@@ -31,8 +31,12 @@ impl Checks {
         self.red_zones || self.poison
     }
 
+    pub fn need_own_blocks(&self) -> bool {
+        self.reads_memory() || self.isolate
+    }
+
     pub fn are_any_on(&self) -> bool {
-        self.reads_memory() || self.isolate || self.call_sites
+        self.need_own_blocks() || self.call_sites
     }
 
     /// These, and those that the environment asks for.

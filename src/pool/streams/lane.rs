@@ -1,17 +1,18 @@
 //! A stream as the pool knows it, and the life of that record.
 
 use crate::{
-    backend::{Backend, BackendError},
+    backend::{Backend, BackendError, Keeper},
     pool::{
         Error,
         core::{Core, OwnLines},
         holder::Holder,
         state::State,
     },
+    sync::Mutex,
 };
 use std::sync::{
     Arc,
-    atomic::{self, AtomicBool, AtomicUsize, Ordering},
+    atomic::{self, AtomicUsize, Ordering},
 };
 
 /// Small blocks sit in thread caches for long, and there would keep large free blocks from merging.
@@ -40,7 +41,8 @@ pub(in crate::pool) enum Role<B: Backend> {
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     Private {
         parent: Arc<Lane<B>>,
-        is_capturing: AtomicBool,
+        /// That of the graph that is being captured.
+        keeper: Mutex<Option<Arc<Keeper>>>,
     },
 }
 
@@ -74,8 +76,17 @@ impl<B: Backend> Lane<B> {
         self.holders.store(holders, Ordering::Relaxed);
     }
 
+    #[inline(always)]
     pub fn is_private(&self) -> bool {
         matches!(self.role, Role::Private { .. })
+    }
+
+    /// The keeper of the graph that is being captured with this lane.
+    pub fn graph(&self) -> Option<Arc<Keeper>> {
+        match &self.role {
+            Role::Private { keeper, .. } => keeper.lock().clone(),
+            _ => None,
+        }
     }
 }
 
