@@ -11,6 +11,7 @@
 //!
 //! - A [`Pool`] takes memory from a [`backend`] and hands out [`Buffer`]s, which return to it on drop.
 //! - An [`Arena`] is the same allocator for memory that you own: it hands out offsets.
+//! - A [`workspace`] gives an operator its scratch memory and prepared weights, with no allocation per run.
 //! - Every block has a guarded [`Descriptor`], so damage is reported as [`Corruption`] rather than
 //!   followed.
 //!
@@ -32,6 +33,7 @@ mod pool;
 mod sync;
 #[cfg(feature = "trace")]
 pub mod trace;
+pub mod workspace;
 
 pub use arena::{Arena, ArenaError, Block};
 pub use block::{BlockKind, BlockState, Corruption, Descriptor, Fault};

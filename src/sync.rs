@@ -8,6 +8,7 @@ use std::{
     marker::PhantomData,
     ptr::NonNull,
     sync::{PoisonError, TryLockError},
+    time::Duration,
 };
 
 use chosen::{
@@ -53,6 +54,30 @@ impl<T> Mutex<T> {
     }
 }
 
+/// A condition variable for that mutex.
+#[derive(Debug, Default)]
+pub(crate) struct Condvar(chosen::Condvar);
+
+impl Condvar {
+    /// May return early. With no `timeout` it waits for as long as it takes.
+    pub fn wait<'a, T>(
+        &self,
+        guard: MutexGuard<'a, T>,
+        timeout: Option<Duration>,
+    ) -> MutexGuard<'a, T> {
+        match timeout {
+            Some(timeout) => {
+                self.0.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner).0
+            }
+            None => self.0.wait(guard).unwrap_or_else(PoisonError::into_inner),
+        }
+    }
+
+    pub fn notify_all(&self) {
+        self.0.notify_all();
+    }
+}
+
 /// Spins, then yields, then sleeps: the holder may have lost its core, to this very thread.
 fn back_off(tries: u32) {
     match tries {
@@ -63,7 +88,7 @@ fn back_off(tries: u32) {
         #[cfg(not(loom))]
         8..16 => std::thread::yield_now(),
         #[cfg(not(loom))]
-        _ => std::thread::sleep(std::time::Duration::from_micros(50)),
+        _ => std::thread::sleep(Duration::from_micros(50)),
     }
 }
 

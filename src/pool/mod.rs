@@ -36,6 +36,7 @@ mod unowned;
 
 pub use budget::{Budget, BudgetUsage};
 pub use buffer::{Buffer, Growable, SharedBuffer, Uninit, View, ViewMut};
+pub(crate) use buffer::{Ends, Extent, Guest};
 #[cfg(feature = "trace")]
 pub(crate) use buffer::{Mark, Marked};
 pub use builder::{Growth, PoolBuilder};

@@ -9,14 +9,17 @@ mod marked;
 #[macro_use]
 mod methods;
 mod growable;
+mod guest;
 mod owned;
 mod shared;
 mod uninit;
 mod view;
 
+pub(crate) use extent::Extent;
 #[cfg(feature = "cuda")]
 pub(crate) use extent::equal_lengths;
 pub use growable::Growable;
+pub(crate) use guest::{Ends, Guest};
 #[cfg(feature = "trace")]
 pub(crate) use marked::{Mark, Marked};
 pub use owned::Buffer;

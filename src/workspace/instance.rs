@@ -1,0 +1,170 @@
+//! An operator with its memory: prepared once, run many times.
+
+use super::{
+    Arg, Id, Lease, Lifetime, Operator, Phase, WorkspaceError,
+    layout::Shape,
+    node::Node,
+    pack::Call,
+    prepared::{Prepared, Shared},
+};
+use crate::{
+    Error, Pool,
+    backend::{Backend, Host},
+    pool::Guest,
+    sync::Mutex,
+};
+use std::{fmt, sync::Arc};
+
+/// An [`Operator`], its inner ones and their persistent slots. Threads and streams can share it.
+///
+/// Dropping it frees those slots, in order after the runs on every stream.
+pub struct Workspace<B: Backend = Host> {
+    node: Node<B>,
+    pool: Pool<B>,
+    /// Held throughout a preparation.
+    preparing: Mutex<()>,
+    prepared: Mutex<Option<Prepared<B>>>,
+}
+
+impl<B: Backend> Workspace<B> {
+    /// Lays out the operator's slots, and allocates nothing yet.
+    ///
+    /// Its `Persistent` and `Prepare` slots will come from `pool`, and count against that handle's
+    /// budget. `name` is for errors, `tracing` spans and the pool's reports.
+    pub fn new(
+        pool: &Pool<B>,
+        name: impl Into<Arc<str>>,
+        operator: impl Operator<B>,
+    ) -> Result<Self, WorkspaceError> {
+        let node = Node::new(name.into(), Box::new(operator), pool.alignment(), 0)?;
+        let pool = pool.labelled(Arc::clone(node.name()));
+        Ok(Self { node, pool, preparing: Mutex::new(()), prepared: Mutex::new(None) })
+    }
+
+    /// The name that it was given.
+    pub fn name(&self) -> &str {
+        self.node.name()
+    }
+
+    /// The bytes that its slots of one lifetime take, with those of its inner operators.
+    pub fn bytes(&self, lifetime: Lifetime) -> usize {
+        self.shape(lifetime).size
+    }
+
+    /// Whether runs do without this input, so that it can be dropped once the workspace is prepared.
+    pub fn keeps_copy_of(&self, input: impl Into<Id>) -> bool {
+        self.node.copied.contains_key(&input.into())
+    }
+
+    /// Whether a preparation has succeeded. Its device work may still be going on.
+    pub fn is_prepared(&self) -> bool {
+        self.prepared.lock().is_some()
+    }
+
+    /// Prepares it on the stream of `pool`, a handle of its own pool, unless that has been done.
+    ///
+    /// Threads that call meanwhile wait, so the operator must not. If it fails or panics, all its
+    /// memory is freed and the next caller tries again. A graph capture is refused.
+    ///
+    /// The stream follows the earlier uses of `args`. Their later uses and their release, that of the
+    /// `Prepare` slots, and runs on any stream follow the work that the operator queues on it.
+    pub fn prepare(&self, pool: &Pool<B>, args: &mut [Arg<'_, B>]) -> Result<(), WorkspaceError> {
+        if !self.pool.is_same_pool(pool) {
+            return Err(WorkspaceError::ForeignPool);
+        }
+        let _turn = self.preparing.lock();
+        if self.is_prepared() {
+            return Ok(());
+        }
+        pool.refuse_capture()?;
+        let stream = pool.on_shared_lane()?;
+        let source = self.pool.on_stream_of(&stream);
+        let (kept, passing) = (self.shape(Lifetime::Persistent), self.shape(Lifetime::Prepare));
+        let kept = Guest::zeroed(&source, kept.size, kept.align)?;
+        let passing = Guest::zeroed(&source, passing.size, passing.align)?;
+
+        let in_use = InUse::begin(args, &stream)?;
+        let (node, phase, persistent) = (&self.node, Phase::Prepare, kept.view());
+        let call =
+            Call { node, phase, pool, persistent, passing: passing.view(), args, outer: None };
+        // SAFETY: both buffers are new, and `args` is borrowed exclusively.
+        unsafe { call.make() }?;
+        in_use.end()?;
+        let prepared = Prepared::new(kept)?;
+        *self.prepared.lock() = Some(prepared);
+        Ok(())
+    }
+
+    /// Runs it on the lease's stream, with its temporaries in the lease's region.
+    ///
+    /// If need be it is [prepared](Self::prepare) first, with the same `args`.
+    pub fn run(&self, lease: &Lease<B>, args: &mut [Arg<'_, B>]) -> Result<(), WorkspaceError> {
+        if !self.pool.is_same_pool(lease.pool()) {
+            return Err(WorkspaceError::ForeignPool);
+        }
+        let room = lease.occupy(self.node.name(), self.shape(Lifetime::Temporary))?;
+        let kept = loop {
+            match self.persistent_on(lease.stream())? {
+                Some(kept) => break kept,
+                None => self.prepare(lease.pool(), args)?,
+            }
+        };
+        let (node, phase, pool, persistent) = (&self.node, Phase::Run, lease.pool(), kept.view());
+        // SAFETY: the room is this run's, `args` is borrowed exclusively, and the preparation is over.
+        unsafe {
+            Call { node, phase, pool, persistent, passing: room.bytes, args, outer: None }.make()
+        }
+    }
+
+    pub(super) fn shape(&self, lifetime: Lifetime) -> Shape {
+        match lifetime {
+            Lifetime::Temporary => self.node.layout.temporary,
+            Lifetime::Prepare => self.node.layout.prepare,
+            Lifetime::Persistent => self.node.layout.persistent,
+        }
+    }
+
+    fn persistent_on(&self, stream: &Pool<B>) -> Result<Option<Shared<B>>, Error> {
+        let found = self.prepared.lock().as_mut().map(|prepared| prepared.on(stream));
+        Ok(found.transpose()?.map(|(memory, _forgotten)| memory))
+    }
+}
+
+impl<B: Backend> fmt::Debug for Workspace<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Workspace")
+            .field("name", &self.name())
+            .field("is_prepared", &self.is_prepared())
+            .finish_non_exhaustive()
+    }
+}
+
+/// A preparation's use of its arguments. It is noted however the preparation ends, and covers work
+/// that reaches them by their addresses.
+struct InUse<'a, B: Backend> {
+    args: &'a [Arg<'a, B>],
+    stream: &'a Pool<B>,
+}
+
+impl<'a, B: Backend> InUse<'a, B> {
+    fn begin(args: &'a [Arg<'a, B>], stream: &'a Pool<B>) -> Result<Self, Error> {
+        args.iter().filter_map(Arg::view).try_for_each(|view| view.order_before(stream))?;
+        Ok(Self { args, stream })
+    }
+
+    fn end(mut self) -> Result<(), Error> {
+        self.note()
+    }
+
+    fn note(&mut self) -> Result<(), Error> {
+        let mut views = std::mem::take(&mut self.args).iter().filter_map(Arg::view);
+        let noted = views.try_for_each(|view| view.record_use(self.stream));
+        noted.or_else(|error| self.stream.outwait_stream().map_err(|_| error))
+    }
+}
+
+impl<B: Backend> Drop for InUse<'_, B> {
+    fn drop(&mut self) {
+        _ = self.note();
+    }
+}

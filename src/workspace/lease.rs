@@ -1,0 +1,146 @@
+//! One region, for one run on one stream.
+
+use super::{
+    Id, Manager, Refusal, WorkspaceError,
+    layout::Shape,
+    stage::{Access, Stage},
+};
+use crate::{
+    Pod, Pool, View, ViewMut,
+    backend::{Backend, Host},
+    pool::Guest,
+};
+use std::{cell::Cell, fmt, sync::Arc};
+
+/// A region of a [`Manager`], in which [workspaces run](super::Workspace::run) one at a time. It goes
+/// back on drop, which does not wait for the device.
+///
+/// It hands out the group's own slots as a [`Pack`](super::Pack) does an operator's. It can move to
+/// another thread, but not be shared:
+///
+/// ```compile_fail,E0277
+/// fn share(lease: &device_buddy::workspace::Lease) {
+///     std::thread::scope(|scope| _ = scope.spawn(|| lease.pool().stats()));
+/// }
+/// ```
+pub struct Lease<B: Backend = Host> {
+    /// `None` only during the drop.
+    region: Option<Guest<B>>,
+    manager: Manager<B>,
+    pool: Pool<B>,
+    /// The one queue that `pool` meant when the region was acquired.
+    stream: Pool<B>,
+    stage: Stage,
+    is_occupied: Cell<bool>,
+}
+
+/// The bytes that one operator has to itself, until this is dropped.
+pub(super) struct Occupied<'a, B: Backend> {
+    pub bytes: View<'a, u8, B>,
+    is_occupied: &'a Cell<bool>,
+}
+
+impl<B: Backend> Drop for Occupied<'_, B> {
+    fn drop(&mut self) {
+        self.is_occupied.set(false);
+    }
+}
+
+impl<B: Backend> Lease<B> {
+    /// If the region cannot be moved to `stream`, it goes back as it was.
+    pub(super) fn new(
+        manager: Manager<B>,
+        region: Guest<B>,
+        pool: Pool<B>,
+        stream: Pool<B>,
+    ) -> Result<Self, WorkspaceError> {
+        let (region, stage, is_occupied) = (Some(region), Stage::new(), Cell::new(false));
+        let mut lease = Self { region, manager, pool, stream, stage, is_occupied };
+        if let Some(region) = lease.region.as_mut().filter(|region| !region.is_on(&lease.stream)) {
+            region.move_to(&lease.stream)?;
+        }
+        Ok(lease)
+    }
+
+    /// A slot of the group's own, as elements of `T`.
+    pub fn read<T: Pod>(&self, id: impl Into<Id>) -> Result<View<'_, T, B>, WorkspaceError> {
+        self.lend(id.into(), Access::Read)
+    }
+
+    /// The same for writing, which can be had once in a step.
+    pub fn write<T: Pod>(&self, id: impl Into<Id>) -> Result<ViewMut<'_, T, B>, WorkspaceError> {
+        let view = self.lend(id.into(), Access::Write)?;
+        // SAFETY: the region is this lease's, this is the slot's only loan in this step, and nothing
+        // that is live in this step overlaps it.
+        Ok(unsafe { view.assume_exclusive() })
+    }
+
+    /// Moves on to the next step, where the first is 0, as [`Pack::next_step`](super::Pack::next_step) does.
+    pub fn next_step(&mut self) {
+        self.stage.next_step();
+    }
+
+    /// Goes back to step 0, for another run in the same region.
+    pub fn rewind(&mut self) {
+        self.stage = Stage::new();
+    }
+
+    /// The handle that it was acquired with, and through it the stream of its runs.
+    pub fn pool(&self) -> &Pool<B> {
+        &self.pool
+    }
+
+    pub(super) fn stream(&self) -> &Pool<B> {
+        &self.stream
+    }
+
+    pub(super) fn occupy(
+        &self,
+        operator: &Arc<str>,
+        shape: Shape,
+    ) -> Result<Occupied<'_, B>, WorkspaceError> {
+        let step = self.stage.step();
+        let room =
+            if shape.size == 0 { Some(0..0) } else { self.manager.layout().room(step, shape) };
+        // An operator can reach the lease that it runs in through a thread-local.
+        let Some(room) = room.filter(|_| !self.is_occupied.get()) else {
+            return Err(WorkspaceError::NoRoom { operator: Arc::clone(operator), step });
+        };
+        let bytes = self.bytes().view(room)?;
+        self.is_occupied.set(true);
+        Ok(Occupied { bytes, is_occupied: &self.is_occupied })
+    }
+
+    fn bytes(&self) -> View<'_, u8, B> {
+        self.region.as_ref().expect("the region is there until the drop").view()
+    }
+
+    fn lend<T: Pod>(&self, id: Id, access: Access) -> Result<View<'_, T, B>, WorkspaceError> {
+        let layout = self.manager.layout();
+        let refusal = |reason: Refusal| reason.of(&layout.owner, id);
+        let slot = layout.slots.get(&id).ok_or_else(|| refusal(Refusal::Missing))?;
+        if !self.stage.is_live(slot) {
+            return Err(refusal(Refusal::NotLive));
+        }
+        let view = self.bytes().view(slot.bytes.clone())?.cast()?;
+        self.stage.lend(slot.index, access).map_err(refusal)?;
+        Ok(view)
+    }
+}
+
+impl<B: Backend> Drop for Lease<B> {
+    fn drop(&mut self) {
+        if let Some(region) = self.region.take() {
+            self.manager.put_back(region);
+        }
+    }
+}
+
+impl<B: Backend> fmt::Debug for Lease<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lease")
+            .field("region", &self.bytes())
+            .field("step", &self.stage.step())
+            .finish_non_exhaustive()
+    }
+}

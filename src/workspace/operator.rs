@@ -1,0 +1,72 @@
+//! The trait that an engine's operators implement.
+
+use super::{Declaration, Pack};
+use crate::backend::{Backend, Host};
+use std::{fmt, sync::Arc};
+
+/// What an operator returns. `?` takes any error, such as those of a [`Pack`], a view or cudarc.
+pub type OperatorResult = Result<(), Box<dyn std::error::Error + Send + Sync>>;
+
+/// A computation with memory of its own, which may be prepared once and is then run many times.
+///
+/// It queues its device work on the stream of [`Pack::pool`], and need not wait for it.
+pub trait Operator<B: Backend = Host>: Send + Sync + 'static {
+    /// Its slots and inner operators. Asked once, when its workspace is made.
+    fn declare(&self) -> Declaration<B>;
+
+    /// Fills its persistent slots. Its inner operators are prepared right after it.
+    ///
+    /// After an error or a panic, here or in an inner operator, the next try starts from scratch.
+    fn prepare(&self, pack: &mut Pack<'_, B>) -> OperatorResult {
+        let _ = pack;
+        Ok(())
+    }
+
+    /// Computes. Several threads may do so at once, each with temporaries of its own.
+    fn run(&self, pack: &mut Pack<'_, B>) -> OperatorResult;
+}
+
+macro_rules! through {
+    ($($pointer:ident),+) => {$(
+        impl<B: Backend, O: Operator<B> + ?Sized> Operator<B> for $pointer<O> {
+            fn declare(&self) -> Declaration<B> {
+                (**self).declare()
+            }
+
+            fn prepare(&self, pack: &mut Pack<'_, B>) -> OperatorResult {
+                (**self).prepare(pack)
+            }
+
+            fn run(&self, pack: &mut Pack<'_, B>) -> OperatorResult {
+                (**self).run(pack)
+            }
+        }
+    )+};
+}
+
+through!(Box, Arc);
+
+/// Which of an operator's methods is meant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Phase {
+    /// [`Operator::prepare`].
+    Prepare,
+    /// [`Operator::run`].
+    Run,
+}
+
+impl Phase {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Prepare => "prepare",
+            Self::Run => "run",
+        }
+    }
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}

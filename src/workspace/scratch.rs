@@ -1,0 +1,238 @@
+//! A stack of scratch memory.
+//!
+//! The top of the stack is a field of each frame, so a pop is no work and a leaked frame does no harm.
+//! Past the end of the stack's block the top goes on counting, while each push gets a buffer of its
+//! own. The highest count is the size of the next block.
+
+use crate::{
+    Buffer, Error, Pod, Pool, View, ViewMut,
+    arena::MAX_REQUEST,
+    backend::{Backend, Host},
+    pool::Extent,
+};
+use std::{cell::Cell, fmt};
+
+/// Scratch memory for one thread and one stream, pushed and popped by moving a pointer.
+///
+/// ```
+/// # use device_buddy::{Pool, backend::Host, workspace::Scratch};
+/// # let pool = Pool::builder(Host::new()).build()?;
+/// let mut scratch = Scratch::new(&pool)?;
+/// for _ in 0..3 {
+///     let mut frame = scratch.frame();
+///     let mut sums = frame.push::<f32>(16)?;
+///     for sum in sums.iter_mut() {
+///         let mut row = frame.frame().push::<f32>(1024)?; // popped at the end of each turn
+///         row.fill(1.0);
+///         *sum = row.iter().sum();
+///     }
+/// }
+/// assert_eq!(scratch.capacity(), 4 * (16 + 1024));
+/// # Ok::<(), device_buddy::Error>(())
+/// ```
+///
+/// It grows when it must, and nothing that was pushed moves. The next [`frame`](Self::frame) then
+/// settles it into one block, so a workload that repeats allocates nothing more.
+///
+/// A push is not cleared: it holds zeros, or what earlier pushes on this stack left. Its home is the
+/// stream of the stack's handle. The stack does not grow during a graph capture.
+pub struct Scratch<B: Backend = Host> {
+    base: Base<B>,
+    spills: Spills<B>,
+}
+
+struct Base<B: Backend> {
+    block: Buffer<u8, B>,
+    pool: Pool<B>,
+    /// The backend's alignment, less one.
+    mask: usize,
+    /// The size and the alignment of a block that would have held every push.
+    wanted: Cell<(usize, usize)>,
+}
+
+/// The buffers of the pushes past the block's end, in the order of the stack.
+struct Spills<B: Backend>(Option<Box<Spill<B>>>);
+
+struct Spill<B: Backend> {
+    buffer: Buffer<u8, B>,
+    rest: Spills<B>,
+}
+
+impl<B: Backend> Drop for Spills<B> {
+    /// Not by recursion, however many there are.
+    fn drop(&mut self) {
+        let mut next = self.0.take();
+        while let Some(mut spill) = next {
+            next = spill.rest.0.take();
+        }
+    }
+}
+
+impl<B: Backend> Scratch<B> {
+    /// An empty stack that draws on `pool`, and so on its stream and its budget.
+    #[track_caller]
+    pub fn new(pool: &Pool<B>) -> Result<Self, Error> {
+        Self::with_capacity(pool, 0)
+    }
+
+    /// The same with a first block of `bytes`.
+    #[track_caller]
+    pub fn with_capacity(pool: &Pool<B>, bytes: usize) -> Result<Self, Error> {
+        let (block, wanted) = (pool.alloc_lasting(bytes, 1)?, Cell::new((0, 1)));
+        let base = Base { block, pool: pool.clone(), mask: pool.alignment() - 1, wanted };
+        Ok(Self { base, spills: Spills(None) })
+    }
+
+    /// The bytes of its block.
+    pub fn capacity(&self) -> usize {
+        self.base.block.size()
+    }
+
+    /// The bottom frame.
+    #[inline]
+    pub fn frame(&mut self) -> Frame<'_, B> {
+        if self.spills.0.is_some() {
+            self.settle();
+        }
+        Frame { base: &self.base, top: self.base.block.address(), spills: Some(&mut self.spills) }
+    }
+
+    /// The old memory goes first, so that a limit need not hold both. If the new block cannot be had,
+    /// pushes spill again, and fail if they cannot.
+    #[cold]
+    #[inline(never)]
+    fn settle(&mut self) {
+        let Base { block, pool, wanted, .. } = &mut self.base;
+        let Ok(empty) = pool.alloc_lasting(0, 1) else { return };
+        (*block, self.spills) = (empty, Spills(None));
+        let (size, align) = wanted.get();
+        match pool.alloc_lasting(size, align) {
+            Ok(whole) => *block = whole,
+            Err(_) => wanted.set((0, 1)),
+        }
+    }
+}
+
+impl<B: Backend> fmt::Debug for Scratch<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scratch").field("capacity", &self.capacity()).finish_non_exhaustive()
+    }
+}
+
+/// A scope of a [`Scratch`] stack. What is pushed in it is popped when it and its views are gone.
+///
+/// A frame cannot push while a view of an inner frame is in use:
+///
+/// ```compile_fail,E0499
+/// # fn f(mut outer: device_buddy::workspace::Frame<'_>) -> Result<(), device_buddy::Error> {
+/// let mut inner = outer.frame().push::<u8>(64)?;
+/// let later = outer.push::<u8>(64)?;
+/// inner[0] = 1;
+/// # Ok(()) }
+/// ```
+///
+/// Nor can a view be used once its frame has been popped:
+///
+/// ```compile_fail,E0499
+/// # fn f(mut scratch: device_buddy::workspace::Scratch) -> Result<(), device_buddy::Error> {
+/// let mut stale = scratch.frame().push::<u8>(64)?;
+/// let next = scratch.frame();
+/// stale[0] = 1;
+/// # Ok(()) }
+/// ```
+pub struct Frame<'s, B: Backend = Host> {
+    base: &'s Base<B>,
+    /// An address. No live view lies in the block at or above it.
+    top: usize,
+    /// Those that no live view lies in. `None` only within `take_spill`.
+    spills: Option<&'s mut Spills<B>>,
+}
+
+impl<'s, B: Backend> Frame<'s, B> {
+    /// Room for `len` elements, with the alignment that a buffer would have.
+    #[inline(always)]
+    #[track_caller]
+    pub fn push<T: Pod>(&mut self, len: usize) -> Result<ViewMut<'s, T, B>, Error> {
+        self.push_aligned(len, 1)
+    }
+
+    /// Like [`push`](Self::push), at a multiple of `align`, a power of two.
+    #[inline(always)]
+    #[track_caller]
+    pub fn push_aligned<T: Pod>(
+        &mut self,
+        len: usize,
+        align: usize,
+    ) -> Result<ViewMut<'s, T, B>, Error> {
+        if !align.is_power_of_two() || align > MAX_REQUEST {
+            return Err(Error::BadAlignment(align));
+        }
+        let mask = self.base.mask | (align.max(align_of::<T>()) - 1);
+        let start = self.top.checked_add(mask).map(|above| above & !mask);
+        let end = start.zip(len.checked_mul(size_of::<T>()));
+        let Some((start, end)) = start.zip(end.and_then(|(start, size)| start.checked_add(size)))
+        else {
+            return Err(Error::TooLarge { len, element_size: size_of::<T>() });
+        };
+        let mut block = self.base.block.as_view();
+        let address = if end <= block.address() + block.size() {
+            start
+        } else {
+            let spills = self.spills.as_deref_mut().expect("they are put back at once");
+            self.base.provide(spills, end - start, mask + 1, end)?;
+            block = self.take_spill();
+            block.address()
+        };
+        self.top = end;
+        let view = View { allocation: block.allocation, extent: Extent::new(address, len) };
+        // SAFETY: no live view lies there. This frame will not hand the bytes out again, and those
+        // around it are borrowed for as long as the view lives.
+        Ok(unsafe { view.assume_exclusive() })
+    }
+
+    /// An inner frame. This one's views stay usable meanwhile.
+    #[inline(always)]
+    pub fn frame(&mut self) -> Frame<'_, B> {
+        Frame { spills: self.spills.as_deref_mut(), ..*self }
+    }
+
+    #[inline(always)]
+    fn take_spill(&mut self) -> View<'s, u8, B> {
+        let first = self.spills.take().and_then(|spills| spills.0.as_deref_mut());
+        let Spill { buffer, rest } = first.expect("one has been provided");
+        self.spills = Some(rest);
+        let buffer: &'s Buffer<u8, B> = buffer;
+        buffer.as_view()
+    }
+}
+
+impl<B: Backend> Base<B> {
+    /// Makes the first of `spills` hold a push that would have ended at `end`.
+    #[cold]
+    #[inline(never)]
+    #[track_caller]
+    fn provide(
+        &self,
+        spills: &mut Spills<B>,
+        size: usize,
+        align: usize,
+        end: usize,
+    ) -> Result<(), Error> {
+        let fits = |it: &Buffer<u8, B>| it.size() >= size && it.address().is_multiple_of(align);
+        if !spills.0.as_ref().is_some_and(|spill| fits(&spill.buffer)) {
+            self.pool.refuse_capture()?;
+            *spills = Spills(None);
+            let buffer = self.pool.alloc_lasting(size, align)?;
+            spills.0 = Some(Box::new(Spill { buffer, rest: Spills(None) }));
+        }
+        let (most, strictest) = self.wanted.get();
+        self.wanted.set((most.max(end - self.block.address()), strictest.max(align)));
+        Ok(())
+    }
+}
+
+impl<B: Backend> fmt::Debug for Frame<'_, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Frame({} bytes deep)", self.top - self.base.block.address())
+    }
+}
