@@ -1,6 +1,7 @@
 //! What the benchmarks share: workloads, the allocators under test, and interleaved timing.
 
 pub mod gpu;
+pub mod lifetimes;
 pub mod subjects;
 pub mod timing;
 pub mod workload;

@@ -12,12 +12,20 @@
 
 #![forbid(unsafe_code)]
 
+mod effort;
 mod error;
+mod first_fit;
 mod item;
-mod largest_first;
+mod neighbours;
+mod occupancy;
+mod part;
 mod planner;
 mod problem;
+mod profile;
 mod result;
+mod search;
+mod skyline;
+mod squeeze;
 mod validate;
 
 pub use error::{PlanError, Violation};

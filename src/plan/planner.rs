@@ -1,7 +1,20 @@
 //! The planner's settings, and its one call.
 
-use super::{Item, Outcome, Plan, PlanError, largest_first, problem::Problem, validate};
-use std::time::Duration;
+use super::{
+    Item, Outcome, Plan, PlanError,
+    effort::Effort,
+    part::{Goal, Part},
+    problem::Problem,
+    validate,
+};
+use std::{
+    collections::BinaryHeap,
+    time::{Duration, Instant},
+};
+
+/// What the first answer may spend on bettering the skyline's, whatever the timeout.
+const FIRST_STEPS_PER_PIECE: u64 = 4000;
+const MOST_FIRST_STEPS: u64 = 50_000_000;
 
 /// Finds offsets for [`Item`]s: a good answer at once, and then better ones until it may stop.
 #[derive(Clone, Debug)]
@@ -48,23 +61,69 @@ impl Planner {
         if self.tolerance.is_some_and(|fraction| fraction.is_nan() || fraction < 0.0) {
             return Err(PlanError::BadTolerance);
         }
+        let deadline = Instant::now().checked_add(self.timeout);
         let problem = Problem::new(items)?;
+        let mut lower_bound = problem.lower_bound;
+        let (base, problems) = problem.split();
+        let below = base.iter().map(|it| it.size).sum();
+        let parts = self.solve(&problems, below, &mut lower_bound, deadline);
+
         let narrow = |bytes: u64| usize::try_from(bytes).map_err(|_| PlanError::TooLarge);
-        let mut offsets = vec![0; items.len()];
-        for (piece, offset) in problem.pieces.iter().zip(largest_first::place(&problem.pieces)) {
-            offsets[piece.item as usize] = narrow(offset)?;
+        let (mut offsets, mut top) = (vec![0; items.len()], 0);
+        for piece in base {
+            offsets[piece.item as usize] = narrow(top)?;
+            top += piece.size;
+        }
+        for (problem, part) in problems.iter().zip(parts) {
+            for (piece, offset) in problem.pieces.iter().zip(part.offsets) {
+                offsets[piece.item as usize] = narrow(below + offset)?;
+            }
         }
         let height = validate(items, &offsets).map_err(PlanError::Invalid)?;
-        let lower_bound = narrow(problem.lower_bound)?;
-        let slack = (lower_bound as f64 * self.tolerance.unwrap_or(0.0)) as usize;
+        let is_enough = height as u64 <= self.enough(lower_bound);
+        let lower_bound = narrow(lower_bound)?;
         let outcome = match self.capacity {
             Some(capacity) if height <= capacity => Outcome::MeetsCapacity,
             Some(capacity) if lower_bound > capacity => Outcome::ProvenImpossible,
             None if height == lower_bound => Outcome::ProvenBest,
-            None if height - lower_bound <= slack => Outcome::WithinTolerance,
+            None if is_enough => Outcome::WithinTolerance,
             _ => Outcome::TimeIsUp,
         };
-        let _ = self.timeout;
         Ok(Plan { offsets, height, lower_bound, outcome })
+    }
+
+    /// The height at which to stop.
+    fn enough(&self, lower_bound: u64) -> u64 {
+        let near = |fraction| lower_bound.saturating_add((lower_bound as f64 * fraction) as u64);
+        let limits = [self.tolerance.map(near), self.capacity.map(|it| it as u64)];
+        limits.into_iter().flatten().min().unwrap_or(lower_bound)
+    }
+
+    /// Works on whichever part is highest. They all lie on `below` bytes.
+    fn solve<'a>(
+        &self,
+        problems: &'a [Problem],
+        below: u64,
+        lower_bound: &mut u64,
+        deadline: Option<Instant>,
+    ) -> Vec<Part<'a>> {
+        let mut parts: Vec<_> = problems.iter().map(Part::new).collect();
+        let mut highest: BinaryHeap<_> = parts.iter().map(|it| it.height).zip(0..).collect();
+        let pieces: usize = problems.iter().map(|it| it.pieces.len()).sum();
+        let first_steps = MOST_FIRST_STEPS.min(FIRST_STEPS_PER_PIECE * pieces as u64);
+        let mut effort = Effort::new(first_steps, deadline);
+        while let Some(mut top) = highest.peek_mut() {
+            let (part, enough) = (&mut parts[top.1], self.enough(*lower_bound));
+            // What cannot fit still deserves a good first answer.
+            let height = enough.max(*lower_bound) - below;
+            let is_hopeless = enough < *lower_bound && effort.steps >= first_steps;
+            if part.height <= height || is_hopeless || !effort.spend(0) {
+                break;
+            }
+            let goal = Goal { height, is_required: self.capacity.is_some() };
+            *lower_bound = (below + part.improve(goal, &mut effort)).max(*lower_bound);
+            top.0 = part.height;
+        }
+        parts
     }
 }

@@ -1,0 +1,96 @@
+//! Plans in which each piece in turn takes the lowest gap that holds it. Several orders are surveyed.
+//! From the best on, pieces that end up too high go earlier in the next round.
+
+use super::{
+    effort::{Dice, Effort},
+    occupancy::Occupancy,
+    problem::Problem,
+};
+
+/// What a piece's priority owes to the logarithms of its size and its length, and to how full the
+/// fullest section is that it crosses. The first is largest-first.
+const RECIPES: [[f64; 3]; 6] = [
+    [1.0, 0.001, 0.0],
+    [1.0, 0.001, 10.0],
+    [0.3, 1.0, 100.0],
+    [1.0, 0.5, 30.0],
+    [1.0, 0.3, 10.0],
+    [1.0, 1.0, 0.0],
+];
+/// After so many rounds, the priorities are mostly noise, and start again from another recipe.
+const ROUNDS_PER_RECIPE: usize = 200;
+
+pub struct FirstFit<'a> {
+    problem: &'a Problem,
+    peaks: Vec<u64>,
+    /// The height that each recipe gave, and its index.
+    surveyed: Vec<(u64, usize)>,
+    rounds: usize,
+    priorities: Vec<f64>,
+    /// The pieces that this round has yet to place, the next one last.
+    waiting: Vec<usize>,
+    occupancy: Occupancy,
+    offsets: Vec<u64>,
+    dice: Dice,
+}
+
+impl<'a> FirstFit<'a> {
+    pub fn new(problem: &'a Problem) -> Self {
+        let (surveyed, rounds, priorities, waiting, dice) = Default::default();
+        let (peaks, occupancy) = (problem.peaks(), Occupancy::new(problem.loads.len()));
+        let offsets = vec![0; peaks.len()];
+        Self { problem, peaks, surveyed, rounds, priorities, waiting, occupancy, offsets, dice }
+    }
+
+    pub fn is_surveying(&self) -> bool {
+        self.surveyed.len() < RECIPES.len()
+    }
+
+    /// Returns a plan at the end of each round.
+    pub fn advance(&mut self, goal: u64, effort: &mut Effort) -> Option<Vec<u64>> {
+        if self.waiting.is_empty() {
+            self.begin_round();
+            effort.spend(100 * self.waiting.len());
+        }
+        while let Some(at) = self.waiting.pop_if(|_| effort.has_turn()) {
+            let piece = &self.problem.pieces[at];
+            let (offset, steps) = self.occupancy.lowest_gap(piece);
+            effort.spend(steps + self.occupancy.take(piece, offset));
+            self.offsets[at] = offset;
+            if piece.reach(offset) > goal {
+                self.priorities[at] += 1.5 * self.dice.roll();
+            }
+        }
+        if !self.waiting.is_empty() {
+            return None;
+        }
+        if self.is_surveying() {
+            self.surveyed.push((self.problem.height(&self.offsets), self.surveyed.len()));
+            self.surveyed.sort_unstable();
+        } else {
+            self.rounds += 1;
+        }
+        Some(self.offsets.clone())
+    }
+
+    fn begin_round(&mut self) {
+        if self.is_surveying() {
+            self.follow(self.surveyed.len());
+        } else if self.rounds.is_multiple_of(ROUNDS_PER_RECIPE) {
+            self.follow(self.surveyed[self.rounds / ROUNDS_PER_RECIPE % RECIPES.len()].1);
+        }
+        self.occupancy.clear();
+        self.waiting.extend((0..self.priorities.len()).rev());
+        self.waiting.sort_by(|&a, &b| self.priorities[a].total_cmp(&self.priorities[b]));
+    }
+
+    fn follow(&mut self, recipe: usize) {
+        let ([size, length, fullness], full) = (RECIPES[recipe], self.problem.lower_bound as f64);
+        let priorities = self.problem.pieces.iter().zip(&self.peaks).map(|(piece, &peak)| {
+            size * (piece.size as f64).ln()
+                + length * (piece.span().len() as f64).ln()
+                + fullness * peak as f64 / full
+        });
+        self.priorities = priorities.collect();
+    }
+}

@@ -1,0 +1,125 @@
+//! Which piece to try next. This decides how soon the search ends, but never what it concludes.
+
+use super::{Dice, Problem, Search};
+
+/// What is kept of a section's blame from one run to the next.
+const MEMORY: f64 = 0.8;
+
+/// The preferences of one run.
+pub struct Taste {
+    /// For each section, 1 and its share in the failures so far.
+    blame: Vec<f64>,
+    /// Whether a section with few pieces to try comes earlier.
+    counts_options: bool,
+    peaks: Vec<u64>,
+    ranks: Vec<f64>,
+    /// What a piece's rank gains for each end at which it leaves no step in the floor.
+    snugness: f64,
+    /// Scratch: the pieces that may be placed; for each section, how many more of them it has than
+    /// the one before, and the last section at which the floor has a step.
+    ready: Vec<usize>,
+    changes: Vec<i32>,
+    level_since: Vec<usize>,
+}
+
+impl Taste {
+    pub fn new(problem: &Problem) -> Self {
+        let sections = problem.loads.len();
+        Self {
+            blame: vec![1.0; sections],
+            counts_options: false,
+            peaks: problem.peaks(),
+            ranks: vec![0.0; problem.pieces.len()],
+            snugness: 0.0,
+            ready: Vec::new(),
+            changes: vec![0; sections + 1],
+            level_since: vec![0; sections],
+        }
+    }
+
+    /// Long pieces always come early. Large ones, and those in full sections, do in some runs.
+    pub fn vary(&mut self, problem: &Problem, dice: &mut Dice) {
+        let mut either = |chance, this, that| if dice.roll() < chance { this } else { that };
+        let (size, fullness) = (either(0.3, 1.0, 0.01), either(0.6, 100.0, 0.0));
+        (self.snugness, self.counts_options) = (either(0.5, 2.0, 0.0), dice.roll() < 0.5);
+        for ((rank, piece), &peak) in self.ranks.iter_mut().zip(&problem.pieces).zip(&self.peaks) {
+            *rank = (piece.span().len() as f64).ln()
+                + size * (piece.size as f64).ln()
+                + fullness * peak as f64 / problem.lower_bound as f64
+                + 0.3 * dice.roll();
+        }
+        for blame in &mut self.blame {
+            *blame = 1.0 + (*blame - 1.0) * MEMORY + 0.01 * dice.roll();
+        }
+    }
+
+    pub fn blame(&mut self, sections: impl Iterator<Item = usize> + Clone) {
+        let share = 1.0 / sections.clone().count() as f64;
+        sections.for_each(|section| self.blame[section] += share);
+    }
+}
+
+impl Search<'_> {
+    /// A piece that may be on the ground, and that no open piece can be under.
+    pub(super) fn choose(&mut self) -> usize {
+        self.find_ready();
+        let (section, sections) = (self.tightest_section(), self.sections());
+        let rank = |at: usize| {
+            let (piece, floor) = (&self.pieces[at], self.floors[section]);
+            let beside = [(piece.start as usize).wrapping_sub(1), piece.end as usize];
+            let snug_ends = beside.map(|it| match self.floors.get(it) {
+                Some(&next) if sections.contains(&it) && self.loads[it] > 0 => {
+                    f64::from(u8::from(next != floor) + u8::from(next == floor + piece.size))
+                }
+                _ => 1.0,
+            });
+            self.taste.ranks[at] + self.taste.snugness * (snug_ends[0] + snug_ends[1])
+        };
+        let options =
+            self.taste.ready.iter().filter(|&&at| self.pieces[at].span().contains(&section));
+        let best = options.map(|&at| (rank(at), at)).max_by(|a, b| a.0.total_cmp(&b.0));
+        best.expect("the lowest open piece is ready").1
+    }
+
+    fn find_ready(&mut self) {
+        let sections = self.sections();
+        let Taste { ready, changes, level_since, .. } = &mut self.taste;
+        let mut since = sections.start;
+        for section in sections.clone() {
+            if self.floors[section] != self.floors[since] {
+                since = section;
+            }
+            level_since[section] = since;
+        }
+        changes[sections.start..=sections.end].fill(0);
+        ready.clear();
+        for &at in &self.open {
+            let (span, spot) = (self.pieces[at].span(), self.spots[at]);
+            let is_level = level_since[span.end - 1] <= span.start;
+            if spot.may_be_grounded() && is_level && self.floors[span.start] == spot.low {
+                ready.push(at);
+                changes[span.start] += 1;
+                changes[span.end] -= 1;
+            }
+        }
+    }
+
+    /// Of the lowest that have a ready piece, the one that is likeliest to fail.
+    fn tightest_section(&self) -> usize {
+        let (mut options, mut best) = (0, ((u64::MAX, f64::MAX), 0));
+        for section in self.sections() {
+            options += self.taste.changes[section];
+            let floor = self.floors[section];
+            if options == 0 || floor > best.0.0 {
+                continue;
+            }
+            let slack = self.ceiling + self.problem.most_padding - floor - self.loads[section];
+            let ease = (slack as f64 / self.ceiling as f64 + 0.01) / self.taste.blame[section];
+            let ease = if self.taste.counts_options { ease * f64::from(options) } else { ease };
+            if (floor, ease) < best.0 {
+                best = ((floor, ease), section);
+            }
+        }
+        best.1
+    }
+}

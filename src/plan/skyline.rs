@@ -1,0 +1,125 @@
+//! A plan in O(n log n) whatever overlaps: the lowest stretch of the skyline takes the longest piece
+//! that lies within it, or else rises to its lower neighbour.
+
+use super::problem::{Piece, Problem};
+use std::{cmp::Reverse, collections::BinaryHeap};
+
+/// Once a piece is found, a longer one is looked for in only so many nodes.
+const MOST_NODES: u32 = 200;
+
+pub fn place(problem: &Problem) -> Vec<u64> {
+    let mut offsets = vec![0; problem.pieces.len()];
+    let mut waiting = Waiting::new(&problem.pieces);
+    let mut skyline = Skyline::new(problem.loads.len());
+    while let Some((start, end, height)) = skyline.take_lowest() {
+        if let Some(at) = waiting.take_longest(start, end) {
+            let piece = &problem.pieces[at];
+            offsets[at] = piece.align(height);
+            skyline.set(start, piece.start as usize, height);
+            skyline.set(piece.start as usize, piece.end as usize, offsets[at] + piece.size);
+            skyline.set(piece.end as usize, end, height);
+        } else if let Some(height) = skyline.lower_neighbour(start, end) {
+            skyline.set(start, end, height);
+        }
+    }
+    offsets
+}
+
+/// Stretches of sections, each of one height.
+struct Skyline {
+    /// The end and height of the stretch that starts at a section.
+    from: Vec<Option<(usize, u64)>>,
+    /// The start of the stretch that ends at a section.
+    to: Vec<usize>,
+    /// Heights and starts, also of stretches that are gone.
+    lowest: BinaryHeap<Reverse<(u64, usize)>>,
+}
+
+impl Skyline {
+    fn new(sections: usize) -> Self {
+        let (from, to) = (vec![None; sections + 1], vec![0; sections + 1]);
+        let mut skyline = Self { from, to, lowest: BinaryHeap::new() };
+        skyline.set(0, sections, 0);
+        skyline
+    }
+
+    fn set(&mut self, start: usize, end: usize, height: u64) {
+        if start < end {
+            (self.from[start], self.to[end]) = (Some((end, height)), start);
+            self.lowest.push(Reverse((height, start)));
+        }
+    }
+
+    /// Joins neighbours of equal height, of which the leftmost comes up first.
+    fn take_lowest(&mut self) -> Option<(usize, usize, u64)> {
+        loop {
+            let Reverse((height, start)) = self.lowest.pop()?;
+            let mut end = start;
+            while let Some((next, _)) = self.from[end].take_if(|it| it.1 == height) {
+                end = next;
+            }
+            if start < end {
+                return Some((start, end, height));
+            }
+        }
+    }
+
+    fn lower_neighbour(&self, start: usize, end: usize) -> Option<u64> {
+        let left = self.from[self.to[start]].filter(|_| start > 0);
+        left.into_iter().chain(self.from[end]).map(|(_, height)| height).min()
+    }
+}
+
+/// The pieces that have no offset yet, as the leaves of a binary tree.
+struct Waiting<'a> {
+    pieces: &'a [Piece],
+    /// The earliest end and the greatest length below each node.
+    nodes: Vec<(u32, u32)>,
+}
+
+const NOTHING: (u32, u32) = (u32::MAX, 0);
+
+impl<'a> Waiting<'a> {
+    fn new(pieces: &'a [Piece]) -> Self {
+        let leaves = pieces.len().next_power_of_two();
+        let mut waiting = Self { pieces, nodes: vec![NOTHING; 2 * leaves] };
+        for (node, piece) in waiting.nodes[leaves..].iter_mut().zip(pieces) {
+            *node = (piece.end, piece.end - piece.start);
+        }
+        (1..leaves).rev().for_each(|node| waiting.refresh(node));
+        waiting
+    }
+
+    fn refresh(&mut self, node: usize) {
+        let (left, right) = (self.nodes[2 * node], self.nodes[2 * node + 1]);
+        self.nodes[node] = (left.0.min(right.0), left.1.max(right.1));
+    }
+
+    fn take_longest(&mut self, start: usize, end: usize) -> Option<usize> {
+        let (leaves, end) = (self.nodes.len() / 2, end as u32);
+        let mut at = self.pieces.partition_point(|it| (it.start as usize) < start);
+        let (mut best, mut longest, mut visits) = (None, 0, 0);
+        // Walks the leaves from the left, and steps over each subtree that has nothing better.
+        while self.pieces.get(at).is_some_and(|it| it.start + longest < end) && visits < MOST_NODES
+        {
+            let mut level = (leaves + at).trailing_zeros();
+            loop {
+                let (earliest_end, length) = self.nodes[(leaves + at) >> level];
+                visits += u32::from(best.is_some());
+                if earliest_end > end || length <= longest {
+                    break;
+                }
+                if level == 0 {
+                    (best, longest) = (Some(at), length);
+                    break;
+                }
+                level -= 1;
+            }
+            at += 1 << level;
+        }
+        let leaf = leaves + best?;
+        self.nodes[leaf] = NOTHING;
+        (1..=leaves.ilog2()).for_each(|level| self.refresh(leaf >> level));
+        best
+    }
+}
