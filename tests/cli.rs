@@ -103,7 +103,7 @@ fn json_has_every_figure() {
     let mut object = Folder::new("json").replay("small.csv --json --growth chunks").object();
     assert!(object["ns_per_op"].take().is_f64());
     let expected = json!({
-        "trace": "small.csv", "backend": "sim", "growth": "chunks", "verified": false,
+        "trace": "small.csv", "backend": "sim", "growth": "chunks", "planned": false, "verified": false,
         "allocations": 3, "peak_live_bytes": 4 * MIB, "peak_reserved_bytes": 64 * MIB,
         "efficiency": 0.0625, "backend_calls": 1, "ns_per_op": null, "lower_bound_bytes": 4 * MIB,
         "models": [
@@ -375,4 +375,21 @@ fn the_search_for_a_limit_does_not_read_bad_standard_input_to_its_end() {
     let run = Run::of(Folder::new("endless").command("- --min-limit").stdin(reader));
     run.assert_fails(2, "line 1: the line is longer than");
     assert!(feeder.join().unwrap().is_err());
+}
+
+#[test]
+fn a_planned_replay_fits_where_the_ordinary_one_leaves_a_gap() {
+    let folder = Folder::new("planned");
+    let rows =
+        ["allocate,1,41943040", "allocate,2,20971520", "free,1,41943040", "allocate,3,62914560"];
+    folder.write("gap.csv", log_of(&[&rows[..], &["free,2,20971520", "free,3,62914560"]].concat()));
+    for backend in ["sim", "host"] {
+        let reserved = |flag: &str| {
+            let run = folder.replay(&format!("gap.csv --json --verify --backend {backend} {flag}"));
+            assert_eq!(run.object()["planning_seconds"].is_f64(), !flag.is_empty());
+            run.object()["peak_reserved_bytes"].as_u64().unwrap() as usize / MIB
+        };
+        assert!(reserved("") >= 120 && reserved("--planned") <= 82, "{}", reserved("--planned"));
+    }
+    assert_eq!(folder.replay("gap.csv --planned --limit 70MiB").code, Some(1));
 }

@@ -16,4 +16,5 @@ mod peers;
 mod pinned;
 mod processes;
 mod rig;
+mod steps;
 mod streams;

@@ -17,6 +17,7 @@ mod handover;
 mod limits;
 mod ownership;
 mod rig;
+mod steps;
 mod wipe;
 
 #[allow(dead_code, reason = "the models use the rest")]

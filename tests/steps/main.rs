@@ -1,0 +1,215 @@
+//! Watching a step, planning it and serving it.
+
+mod strays;
+
+use device_buddy::{
+    Error, Pool, Steps, Uninit,
+    backend::{Backend, BackendError, Host, Sim},
+};
+use std::thread;
+
+const MIB: usize = 1 << 20;
+
+fn sim() -> Pool<Sim> {
+    Pool::builder(Sim::new()).build().unwrap()
+}
+
+/// At most 12 MiB are live, but best fit needs 16: the last does not fit where the first was.
+fn step<B: Backend>(pool: &Pool<B>) -> Result<[usize; 3], Error> {
+    let [first, second] = [pool.alloc_bytes(4 * MIB)?, pool.alloc_bytes(3 * MIB)?];
+    let freed = { first }.address();
+    Ok([freed, second.address(), pool.alloc_bytes(9 * MIB)?.address()])
+}
+
+/// Steps whose next `begin` is served from the plan.
+fn watched<B: Backend>(pool: &Pool<B>) -> Steps<B> {
+    let mut steps = Steps::new(pool).unwrap();
+    step(steps.begin().unwrap()).unwrap();
+    steps
+}
+
+fn counts<B: Backend>(steps: &Steps<B>) -> (u64, u64) {
+    (steps.stats().served, steps.stats().strayed)
+}
+
+#[test]
+fn later_steps_take_the_least_memory_at_fixed_addresses_with_no_backend_call() {
+    let pool = sim();
+    let mut steps = watched(&pool);
+    assert!(pool.stats().peak_reserved_bytes >= 16 * MIB);
+    pool.trim().unwrap();
+    let (addresses, calls) = (step(steps.begin().unwrap()).unwrap(), pool.stats().backend_calls);
+    for _ in 0..5 {
+        assert_eq!(step(steps.begin().unwrap()).unwrap(), addresses);
+    }
+    let (stats, after) = (steps.stats(), pool.stats());
+    assert_eq!((stats.region_bytes, stats.lower_bound_bytes), (12 * MIB, 12 * MIB));
+    assert_eq!((after.reserved_bytes, after.backend_calls), (12 * MIB, calls));
+    assert_eq!(counts(&steps), (18, 0));
+}
+
+#[test]
+fn random_strays_never_overlap_a_live_buffer() {
+    let (mut served, mut strayed) = (0, 0);
+    for seed in 0..150 {
+        let mut bytes = [0; 260];
+        fastrand::Rng::with_seed(seed).fill(&mut bytes);
+        let stats = strays::run(&bytes);
+        (served, strayed) = (served + stats.served, strayed + stats.strayed);
+    }
+    assert!(served > 10_000 && strayed > 10_000, "{served} served, {strayed} strayed");
+}
+
+#[test]
+fn one_stray_request_costs_only_itself() {
+    let sizes = |list: &[usize]| Vec::from_iter(list.iter().map(|kib| kib << 10));
+    for (later, expected) in [
+        (sizes(&[1, 9, 3, 4]), (3, 1)),
+        (sizes(&[1, 9, 2, 3, 4]), (4, 1)),
+        (sizes(&[1, 3, 4]), (3, 0)),
+        (sizes(&[1, 2, 3, 4, 4]), (4, 1)),
+    ] {
+        let mut steps = Steps::new(&sim()).unwrap();
+        for list in [sizes(&[1, 2, 3, 4]), later] {
+            let pool = steps.begin().unwrap();
+            list.into_iter().for_each(|size| drop(pool.alloc_bytes(size).unwrap()));
+        }
+        assert_eq!(counts(&steps), expected);
+    }
+}
+
+#[test]
+fn a_buffer_that_is_kept_longer_displaces_only_what_would_overlap_it() {
+    let mut steps = watched(&sim());
+    let kept = steps.begin().unwrap().alloc_bytes(4 * MIB).unwrap();
+    step(steps.begin().unwrap()).unwrap();
+    assert_eq!(counts(&steps), (2, 2));
+    drop(kept);
+    step(steps.begin().unwrap()).unwrap();
+    assert_eq!(counts(&steps), (5, 2));
+}
+
+#[test]
+fn what_outlives_the_watched_step_is_left_to_the_pool_and_does_not_take_another_slot() {
+    let (mut steps, mut results) = (Steps::new(&sim()).unwrap(), Vec::new());
+    for _ in 0..4 {
+        let pool = steps.begin().unwrap();
+        results.push(pool.alloc_bytes(MIB).unwrap());
+        drop(pool.alloc_bytes(MIB).unwrap());
+    }
+    assert_eq!((counts(&steps), steps.stats().region_bytes), ((3, 0), MIB));
+}
+
+#[test]
+fn the_region_is_charged_to_the_budget_and_a_refusal_can_be_retried() {
+    let budget = sim().budget("model", 12 * MIB);
+    let mut steps = watched(&budget);
+    let obstacle = budget.alloc_bytes(1).unwrap();
+    assert!(matches!(steps.begin(), Err(Error::OutOfMemory(_))));
+    drop((steps.pool().alloc_bytes(4 * MIB).unwrap(), obstacle));
+    step(steps.begin().unwrap()).unwrap();
+    assert_eq!((counts(&steps), budget.usage().requested_bytes), ((3, 0), 12 * MIB));
+
+    let inner = steps.begin().unwrap().budget("inner", MIB);
+    assert!(matches!(inner.alloc_bytes(4 * MIB), Err(Error::OutOfMemory(_))));
+    drop(steps);
+    assert_eq!(budget.usage().requested_bytes, 0);
+}
+
+#[test]
+fn a_planned_buffer_keeps_its_memory_after_everything_else_is_gone() {
+    let device = Sim::new();
+    let mut steps = watched(&Pool::builder(device.clone()).build().unwrap());
+    let buffer = steps.begin().unwrap().alloc_bytes(4 * MIB).unwrap();
+    assert_eq!(counts(&steps), (1, 0));
+    drop(steps);
+    assert!(device.stats().reserved_bytes >= 12 * MIB);
+    thread::spawn(|| drop(buffer)).join().unwrap();
+    assert_eq!(device.stats().reserved_bytes, 0);
+}
+
+#[test]
+fn a_slot_is_reused_only_behind_the_work_of_other_streams() {
+    let pool = sim();
+    let (device, mut steps) = (pool.backend(), watched(&pool));
+    let other = pool.on_stream(device.new_stream()).unwrap();
+    let buffer = steps.begin().unwrap().alloc_bytes(4 * MIB).unwrap();
+    other.queue().stall();
+    buffer.record_use(&other).unwrap();
+    drop(buffer);
+    let later = device.fence(pool.queue()).unwrap().expect("the home stream waits");
+    assert!(!device.has_passed(&later).unwrap());
+    other.queue().resume();
+    assert!(device.has_passed(&later).unwrap());
+
+    drop(steps.begin().unwrap().on_stream(other.queue().clone()).unwrap().alloc_bytes(4 * MIB));
+    assert_eq!(counts(&steps), (1, 0));
+}
+
+#[test]
+fn a_region_whose_work_cannot_be_ordered_is_never_reused() {
+    let pool = sim();
+    let (device, mut steps) = (pool.backend(), watched(&pool));
+    let other = pool.on_stream(device.new_stream()).unwrap();
+    let buffer = steps.begin().unwrap().alloc_bytes(4 * MIB).unwrap();
+    let spoilt = buffer.address()..buffer.address() + buffer.len();
+    other.queue().stall();
+    buffer.record_use(&other).unwrap();
+    device.fail_all_calls(BackendError::Other("hiccup".into()));
+    assert!(buffer.free().is_err());
+    device.clear_failures();
+
+    let is_apart =
+        |it: Uninit<u8, Sim>| it.address() >= spoilt.end || it.address() + it.len() <= spoilt.start;
+    assert!(is_apart(steps.begin().unwrap().alloc_bytes(4 * MIB).unwrap()));
+    drop(steps);
+    assert!(is_apart(pool.alloc_bytes(12 * MIB).unwrap()));
+}
+
+#[test]
+fn a_planned_buffer_can_be_labelled_and_freed_by_its_address() {
+    let pool = Pool::builder(Host::new()).build().unwrap();
+    let mut steps = watched(&pool);
+    let mut buffer = steps.begin().unwrap().alloc_bytes(4 * MIB).unwrap();
+    buffer.set_label("input").unwrap();
+    let address = buffer.into_raw();
+    assert_ne!(steps.begin().unwrap().alloc_bytes(4 * MIB).unwrap().address(), address);
+    // SAFETY: the address is ours, and no other raw block gets it.
+    unsafe {
+        pool.free_raw(address).unwrap();
+        assert!(matches!(pool.free_raw(address), Err(Error::BadFree { .. })));
+    }
+    assert_eq!(steps.begin().unwrap().alloc_bytes(4 * MIB).unwrap().address(), address);
+}
+
+#[test]
+fn checked_mode_gives_each_buffer_its_own_block() {
+    let mut steps = watched(&Pool::builder(Host::new()).red_zones(true).build().unwrap());
+    step(steps.begin().unwrap()).unwrap();
+    assert_eq!((counts(&steps), steps.stats().region_bytes), ((0, 0), 0));
+}
+
+#[test]
+#[cfg(feature = "allocator-api2")]
+fn collections_are_not_planned() {
+    let mut steps = watched(&Pool::builder(Host::new()).build().unwrap());
+    let pool = steps.begin().unwrap().clone();
+    drop(allocator_api2::vec::Vec::<u8, _>::with_capacity_in(4 * MIB, &pool));
+    assert_eq!((counts(&steps), pool.check()), ((0, 0), Ok(())));
+}
+
+#[test]
+#[cfg(feature = "trace")]
+fn a_recording_shows_the_planned_buffers() {
+    use device_buddy::trace::{Recorder, Replay, TraceReader};
+    let (recorder, mut log) = (Recorder::ring(100), Vec::new());
+    let mut steps = watched(&Pool::builder(Sim::new()).record(&recorder).build().unwrap());
+    step(steps.begin().unwrap()).unwrap();
+    assert_eq!(counts(&steps), (3, 0));
+    drop(steps);
+    recorder.write_log(&mut log).unwrap();
+    let report = Replay::new(&sim()).run(TraceReader::new(&log[..]).unwrap()).unwrap();
+    // The region comes and goes at either end.
+    assert_eq!((report.allocations, report.peak_live_bytes), (8, 12 * MIB));
+    assert_eq!(report.gaps, Default::default());
+}
