@@ -2,79 +2,29 @@
 
 #![cfg(feature = "cli")]
 
+#[path = "common/command.rs"]
+mod command;
 mod common;
 
+use command::{Folder, Run};
 use common::*;
-use serde_json::{Value, json};
-use std::{fs, path::PathBuf, process::Command};
-
-/// An empty folder but for `small.csv`, in which the command runs.
-struct Folder(PathBuf);
-
-#[derive(Debug)]
-struct Run {
-    code: Option<i32>,
-    stdout: String,
-    stderr: String,
-}
+use serde_json::json;
+use std::{fs, process::Command};
 
 impl Folder {
+    /// Empty but for `small.csv`.
     fn new(name: &str) -> Self {
-        let name = format!("cli-{name}-{}", std::process::id());
-        let folder = Self(PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name));
-        fs::create_dir_all(&folder.0).unwrap();
+        let folder = Self::empty(name);
         folder.write("small.csv", SMALL);
         folder
     }
 
-    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
-        fs::write(self.0.join(name), contents).unwrap();
-    }
-
-    fn read(&self, name: &str) -> String {
-        fs::read_to_string(self.0.join(name)).unwrap()
-    }
-
     fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_device-buddy"));
-        command.current_dir(&self.0).arg("replay").args(arguments.split_whitespace());
-        command
+        self.subcommand("replay", arguments)
     }
 
     fn replay(&self, arguments: &str) -> Run {
         Run::of(&mut self.command(arguments))
-    }
-}
-
-impl Drop for Folder {
-    fn drop(&mut self) {
-        _ = fs::remove_dir_all(&self.0);
-    }
-}
-
-impl Run {
-    fn of(command: &mut Command) -> Self {
-        let output = command.output().unwrap();
-        let [stdout, stderr] =
-            [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
-        Self { code: output.status.code(), stdout, stderr }
-    }
-
-    fn objects(&self) -> Vec<Value> {
-        self.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-    }
-
-    /// The one object of a run that went well and had nothing to warn of.
-    #[track_caller]
-    fn object(&self) -> Value {
-        assert_eq!((self.code, &*self.stderr, self.objects().len()), (Some(0), "", 1), "{self:?}");
-        self.objects().remove(0)
-    }
-
-    #[track_caller]
-    fn assert_fails(&self, code: i32, message: &str) {
-        assert_eq!((self.code, &*self.stdout), (Some(code), ""), "{self:?}");
-        assert!(self.stderr.starts_with("error: ") && self.stderr.contains(message), "{self:?}");
     }
 }
 

@@ -1,8 +1,9 @@
 //! What a log holds, and what can be wrong with it.
 
 use super::{
+    header::MAX_BLANK_ROWS,
+    lifetimes::MAX_TEXT_BYTES,
     lines::{MAX_LINE_BYTES, MAX_LOG_BYTES},
-    reader::MAX_BLANK_ROWS,
 };
 use std::{fmt, io, sync::Arc};
 
@@ -108,7 +109,9 @@ pub enum LogFault {
     #[error("{0}")]
     Io(#[from] io::Error),
     /// The line is longer than 64 KiB.
-    #[error("the line is longer than {MAX_LINE_BYTES} bytes, so this is not an RMM log")]
+    #[error(
+        "the line is longer than {MAX_LINE_BYTES} bytes, so this is not a CSV file of the right kind"
+    )]
     LineTooLong,
     /// There are over two million blank rows in a row.
     #[error("there are more than {MAX_BLANK_ROWS} blank rows in a row")]
@@ -131,6 +134,15 @@ pub enum LogFault {
     /// None of the first 100 lines is a header.
     #[error("found no header with the columns Action, Pointer and Size, so this is not an RMM log")]
     NoHeader,
+    /// None of the first 100 lines is a header of [`Lifetimes`](super::Lifetimes).
+    #[error("found no header with the columns lower, upper and size")]
+    NoLifetimesHeader,
+    /// There are more rows or bytes than [`Lifetimes`](super::Lifetimes) holds.
+    #[error(
+        "there are more than {} buffers or {MAX_TEXT_BYTES} bytes",
+        crate::plan::Planner::MAX_ITEMS
+    )]
+    TooManyLifetimes,
     /// The header names a column twice.
     #[error("the header has two columns named {0}")]
     RepeatedColumn(&'static str),

@@ -1,74 +1,70 @@
-//! Finding a log's columns.
+//! Finding a table's columns by name, and its rows after them.
 
-use super::{LogFault, lines::Lines, reader::parse_action, row::Row};
+use super::{LogFault, lines::Lines, row::Row};
 
 /// A title or notes may stand above the header.
 const MAX_LINES_TO_HEADER: u64 = 100;
+/// Twice the rows that a spreadsheet has.
+pub const MAX_BLANK_ROWS: usize = 1 << 21;
 const SEPARATORS: [u8; 4] = *b",;\t|";
 
-/// Each column's name now, and in the logs of RMM's first logger.
-const NEEDED: [[&str; 2]; 3] =
-    [["Action", "Event Type"], ["Pointer", "Address"], ["Size", "Size (bytes)"]];
-const OPTIONAL: [[&str; 2]; 4] = [["Thread"; 2], ["Stream"; 2], ["Label"; 2], ["Site", "Location"]];
+/// What a column may be called. Messages use the first.
+pub type Names = &'static [&'static str];
 
-pub struct Header {
-    /// It knows the separator.
-    pub row: Row,
-    /// Where `NEEDED` and `OPTIONAL` are, and how many columns there are in all.
+/// The columns of a kind of table.
+pub struct Format<const OPTIONAL: usize> {
+    pub needed: [Names; 3],
+    pub optional: [Names; OPTIONAL],
+    /// Recognises a row, at a line, of a table that has lost its header.
+    pub assume: fn(&Row, u64) -> Option<Columns<OPTIONAL>>,
+}
+
+/// Where a format's columns are, and how many there are in all.
+#[derive(Clone, Copy)]
+pub struct Columns<const OPTIONAL: usize> {
     pub needed: [usize; 3],
-    pub optional: [Option<usize>; 4],
+    pub optional: [Option<usize>; OPTIONAL],
     pub width: usize,
-    /// There was none, and the line that was read last is the first row.
+}
+
+pub struct Header<const OPTIONAL: usize> {
+    /// It knows the separator, and holds the line that was read last.
+    pub row: Row,
+    pub columns: Columns<OPTIONAL>,
+    /// There was none, and `row` is the first row.
     pub is_assumed: bool,
 }
 
-impl Header {
-    pub fn find(lines: &mut Lines<'_>) -> Result<Self, LogFault> {
+impl<const OPTIONAL: usize> Format<OPTIONAL> {
+    pub fn find_header(&self, lines: &mut Lines<'_>) -> Result<Option<Header<OPTIONAL>>, LogFault> {
         while lines.number < MAX_LINES_TO_HEADER && lines.advance()? {
             for mut row in SEPARATORS.map(Row::new) {
                 row.split(&lines.text);
-                let named = |names: [&'static str; 2]| {
-                    let row = &row;
-                    let is_named = move |at: usize| {
-                        names.iter().any(|it| row.field(at).eq_ignore_ascii_case(it.as_bytes()))
-                    };
-                    (0..row.len()).filter(move |&at| is_named(at))
-                };
-                if let [Some(action), Some(pointer), Some(size)] = NEEDED.map(|it| named(it).next())
-                {
-                    if let Some([name, _]) =
-                        NEEDED.into_iter().chain(OPTIONAL).find(|&it| named(it).count() > 1)
-                    {
-                        return Err(LogFault::RepeatedColumn(name));
-                    }
-                    let (needed, optional) =
-                        ([action, pointer, size], OPTIONAL.map(|it| named(it).next()));
-                    return Ok(Self {
-                        width: row.filled_len(),
-                        row,
-                        needed,
-                        optional,
-                        is_assumed: false,
-                    });
-                }
-                // The end of a log, as `tail` gives it. A recording has three more columns.
-                let is_recording = row.len() == 9;
-                if (row.filled_len() == 6 || is_recording)
-                    && row.field(1).contains(&b':')
-                    && str::from_utf8(row.field(2)).ok().and_then(parse_action).is_some()
-                {
-                    let [label, site] = [6, 7].map(|at| is_recording.then_some(at));
-                    let optional = [Some(0), Some(5), label, site];
-                    return Ok(Self {
-                        row,
-                        needed: [2, 3, 4],
-                        optional,
-                        width: if is_recording { 9 } else { 6 },
-                        is_assumed: true,
-                    });
+                let named = self.named_in(&row)?;
+                if let Some(columns) = named.or_else(|| (self.assume)(&row, lines.number)) {
+                    return Ok(Some(Header { row, columns, is_assumed: named.is_none() }));
                 }
             }
         }
-        Err(LogFault::NoHeader)
+        Ok(None)
+    }
+
+    fn named_in(&self, row: &Row) -> Result<Option<Columns<OPTIONAL>>, LogFault> {
+        let named = |names: Names| {
+            let is_named = move |at: usize| {
+                names.iter().any(|it| row.field(at).eq_ignore_ascii_case(it.as_bytes()))
+            };
+            (0..row.len()).filter(move |&at| is_named(at))
+        };
+        let [Some(a), Some(b), Some(c)] = self.needed.map(|it| named(it).next()) else {
+            return Ok(None);
+        };
+        if let Some(names) =
+            self.needed.iter().chain(&self.optional).find(|it| named(it).count() > 1)
+        {
+            return Err(LogFault::RepeatedColumn(names[0]));
+        }
+        let optional = self.optional.map(|it| named(it).next());
+        Ok(Some(Columns { needed: [a, b, c], optional, width: row.filled_len() }))
     }
 }

@@ -17,6 +17,7 @@
 mod crew;
 mod event;
 mod header;
+mod lifetimes;
 mod lines;
 mod models;
 mod origins;
@@ -30,10 +31,12 @@ mod row;
 mod script;
 mod snapshot;
 mod source;
+mod table;
 mod verify;
 mod writer;
 
 pub use event::{Action, Event, LogError, LogFault, SnapshotFault};
+pub use lifetimes::Lifetimes;
 pub use models::{Modelled, Policy};
 pub use page::Timeline;
 pub use reader::LogReader;

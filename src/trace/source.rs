@@ -19,7 +19,7 @@ enum Format<'a> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Assumptions {
-    /// The log has no header, so its columns were taken to be in RMM's order.
+    /// The file has no header, so its columns were taken to be in their usual order.
     pub lacks_header: bool,
     /// The log was cut off at this line, which was skipped.
     pub cut_off_at: Option<u64>,

@@ -1,5 +1,7 @@
 //! The planner, its validator, and `device-buddy plan`.
 
+#[cfg(feature = "cli")]
+mod cli;
 mod exhaustive;
 mod planner;
 mod validator;

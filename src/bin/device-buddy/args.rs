@@ -2,7 +2,10 @@
 
 use bytesize::ByteSize;
 use clap::{Parser, Subcommand, ValueEnum};
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
+
+const EXIT_STATUS: &str =
+    "Exit status: 0 done; 1 the work does not fit or a check failed; 2 bad usage or bad input.";
 
 /// Pooled GPU and host memory, tried on your own workload
 #[derive(Parser)]
@@ -15,9 +18,35 @@ pub struct Args {
 #[derive(Subcommand)]
 pub enum Command {
     /// Run traces through a pool, and report its memory use and speed beside models of other allocators
-    #[command(after_help = "Exit status: 0 done; 1 the work does not fit or a check failed; \
-                            2 bad usage or bad input.")]
+    #[command(after_help = EXIT_STATUS)]
     Replay(ReplayArgs),
+    /// Give offsets to buffers with known lifetimes, in as little memory as possible
+    #[command(after_help = EXIT_STATUS)]
+    Plan(PlanArgs),
+}
+
+#[derive(clap::Args)]
+pub struct PlanArgs {
+    /// Columns id, lower, upper, size and perhaps alignment, plain or gzipped; - is standard input. A
+    /// buffer is live from lower up to, but not at, upper
+    #[arg(value_name = "BUFFERS.csv")]
+    pub buffers: PathBuf,
+
+    /// Stop once a plan fits: bytes, or with a unit (8GiB, 500MB) [default: find the lowest plan]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub capacity: Option<usize>,
+
+    /// Stop searching after this long (500ms, 30s, 2m); 0 gives the first answer
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_time)]
+    pub timeout: Duration,
+
+    /// Write the input's columns and each buffer's offset, unless the plan is over the capacity
+    #[arg(long, value_name = "OUT.csv")]
+    pub output: Option<PathBuf>,
+
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(clap::Args)]
@@ -92,6 +121,21 @@ pub enum GrowthName {
 /// The name that the command line has for a value.
 pub fn name_of(value: impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+fn parse_time(text: &str) -> Result<Duration, &'static str> {
+    const HINT: &str = "give seconds, or a time such as 500ms, 30s, 2m or 1h";
+    let text = text.trim().to_ascii_lowercase();
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = match &text[number.len()..] {
+        "ms" => 0.001,
+        "" | "s" | "sec" => 1.0,
+        "m" | "min" => 60.0,
+        "h" => 3600.0,
+        _ => return Err(HINT),
+    };
+    let number: f64 = number.trim().parse().map_err(|_| HINT)?;
+    Duration::try_from_secs_f64(number * unit).map_err(|_| HINT)
 }
 
 fn parse_size(text: &str) -> Result<usize, &'static str> {

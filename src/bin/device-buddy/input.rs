@@ -1,4 +1,4 @@
-//! Opening a trace, with a progress bar on a terminal.
+//! Opening an input, with a progress bar on a terminal.
 
 use crate::failure::{Failure, Status};
 use device_buddy::trace::TraceReader;
@@ -54,7 +54,7 @@ impl<'a> Input<'a> {
         reader.map_err(|error| self.bad(error))
     }
 
-    fn bytes(&self) -> Result<Box<dyn Read + '_>, Failure> {
+    pub fn bytes(&self) -> Result<Box<dyn Read + '_>, Failure> {
         let (bytes, len): (Box<dyn Read>, _) = match &self.kept {
             Some(kept) => (Box::new(&kept[..]), Some(kept.len() as u64)),
             None if is_standard_input(self.path) => (Box::new(io::stdin().lock()), None),

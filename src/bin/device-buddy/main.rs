@@ -7,6 +7,7 @@ mod failure;
 mod input;
 mod min_limit;
 mod output;
+mod plan;
 mod replay;
 mod report;
 mod warning;
@@ -16,7 +17,9 @@ use clap::Parser;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    match Args::parse().command {
+    let outcome = match Args::parse().command {
         Command::Replay(args) => replay::run(&args),
-    }
+        Command::Plan(args) => plan::run(&args),
+    };
+    ExitCode::from(outcome.unwrap_or_else(|failure| failure.print()) as u8)
 }

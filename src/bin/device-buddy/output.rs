@@ -39,6 +39,11 @@ impl Output {
     }
 }
 
+/// The same for two names of one file, also before it exists.
+pub fn real_path(path: &Path) -> Option<PathBuf> {
+    path.canonicalize().or_else(|_| std::path::absolute(path)).ok()
+}
+
 impl Drop for Output {
     fn drop(&mut self) {
         if let Some((draft, _)) = &self.draft {

@@ -5,7 +5,7 @@ use crate::{
     failure::{Failure, Status, warn},
     input::{Input, is_standard_input},
     min_limit,
-    output::Output,
+    output::{Output, real_path},
     report::{Printer, Row},
     warning,
 };
@@ -18,7 +18,6 @@ use device_buddy::{
 use std::{
     io::{BufWriter, ErrorKind, Write},
     path::{Path, PathBuf},
-    process::ExitCode,
 };
 
 /// About what PyTorch's viewer can still open.
@@ -26,8 +25,9 @@ const SNAPSHOT_EVENTS: usize = 1 << 20;
 
 type NewStream<B> = fn(&B) -> Result<<B as Backend>::Stream, BackendError>;
 
-pub fn run(args: &ReplayArgs) -> ExitCode {
-    let outcome = check_paths(args).and_then(|()| match args.backend {
+pub fn run(args: &ReplayArgs) -> Result<Status, Failure> {
+    check_paths(args)?;
+    match args.backend {
         BackendName::Sim => replay_all(args, || Ok(Sim::new()), |sim| Ok(sim.new_stream())),
         BackendName::Host => replay_all(args, || Ok(Host::new()), |_| Ok(())),
         #[cfg(feature = "cuda")]
@@ -45,15 +45,13 @@ pub fn run(args: &ReplayArgs) -> ExitCode {
         }
         #[cfg(not(feature = "cuda"))]
         BackendName::Cuda => Err(Failure::usage("this build does not have the `cuda` feature")),
-    });
-    ExitCode::from(outcome.unwrap_or_else(|failure| failure.print()) as u8)
+    }
 }
 
 fn check_paths(args: &ReplayArgs) -> Result<(), Failure> {
     if args.traces.iter().filter(|trace| is_standard_input(trace)).count() > 1 {
         return Err(Failure::usage("standard input can be read only once"));
     }
-    let real = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
     let mut taken = Vec::new();
     for (option, path) in
         [("--log", &args.log), ("--snapshot", &args.snapshot), ("--html", &args.html)]
@@ -62,15 +60,15 @@ fn check_paths(args: &ReplayArgs) -> Result<(), Failure> {
         let [trace] = &args.traces[..] else {
             return Err(Failure::usage(format!("{option} takes one trace only")));
         };
-        let mut others = [("the trace", real(trace))].into_iter().chain(taken.iter().cloned());
-        if let Some((other, _)) = others.find(|(_, other)| *other == real(path)) {
+        let mut others = [("the trace", real_path(trace))].into_iter().chain(taken.iter().cloned());
+        if let Some((other, _)) = others.find(|(_, other)| *other == real_path(path)) {
             return Err(Failure::in_file(
                 Status::BadInput,
                 path,
                 format!("{option} would overwrite {other}"),
             ));
         }
-        taken.push((option, real(path)));
+        taken.push((option, real_path(path)));
     }
     Ok(())
 }

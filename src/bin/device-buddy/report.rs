@@ -131,6 +131,6 @@ impl<'a> Printer<'a> {
     }
 }
 
-fn size(bytes: usize) -> String {
+pub fn size(bytes: usize) -> String {
     format!("{:.2}", ByteSize(bytes as u64).display().iec())
 }

@@ -1,0 +1,139 @@
+//! Reading the planner's input, and writing it again with offsets.
+
+use super::{
+    Assumptions, LogError, LogFault,
+    header::{Columns, Format},
+    lines::decode,
+    row::Row,
+    table::{BYTES, Table, parse, parse_whole},
+};
+use crate::plan::{Item, Plan, Planner};
+use std::{
+    fmt,
+    io::{self, BufWriter, Read, Write},
+};
+
+/// Of the rows that are kept for writing.
+pub(super) const MAX_TEXT_BYTES: usize = 512 << 20;
+const TIME: &str = "a whole number from 0 up, in plain digits";
+
+const FORMAT: Format<2> = Format {
+    needed: [&["lower"], &["upper"], &["size"]],
+    optional: [&["alignment", "align"], &["offset"]],
+    assume: |row, line| {
+        let width = row.filled_len();
+        let is_number = |at| parse(row.field(at), "", "", parse_whole::<u64>).is_ok();
+        // Further down, what stands above may be a header that names other columns.
+        (line == 1 && matches!(width, 4 | 5) && (1..width).all(is_number)).then(|| Columns {
+            needed: [1, 2, 3],
+            optional: [(width == 5).then_some(4), None],
+            width,
+        })
+    },
+};
+
+/// Buffers for the [`Planner`], from a CSV file that is plain or gzipped.
+///
+/// It finds the columns `lower`, `upper` and `size`, and any `alignment`, by name, in any order and
+/// letter case, and keeps the rest. A buffer is live from `lower` up to, but not at, `upper`.
+///
+/// ```
+/// use device_buddy::{plan::Planner, trace::Lifetimes};
+///
+/// let lifetimes = Lifetimes::read("id,lower,upper,size\nx,0,2,64\ny,2,3,32\n".as_bytes())?;
+/// let mut output = Vec::new();
+/// lifetimes.write(&Planner::new().plan(lifetimes.items())?, &mut output)?;
+/// assert_eq!(output, b"id,lower,upper,size,offset\nx,0,2,64,0\ny,2,3,32,0\n");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Lifetimes {
+    items: Vec<Item>,
+    /// The header and then the rows, each up to where its offset goes and ended by a line feed.
+    text: Vec<u8>,
+    assumptions: Assumptions,
+}
+
+impl Lifetimes {
+    /// Reads all of it, up to [`Planner::MAX_ITEMS`] rows and 512 MiB.
+    pub fn read(input: impl Read) -> Result<Self, LogError> {
+        let mut table = Table::open(decode(input)?.0, &FORMAT, LogFault::NoLifetimesHeader)?;
+        let mut all = Self { items: Vec::new(), text: Vec::new(), assumptions: table.assumptions };
+        match table.columns.width {
+            _ if !table.assumptions.lacks_header => all.keep(&table.row, table.columns),
+            4 => all.text.extend(b"id,lower,upper,size,\n"),
+            _ => all.text.extend(b"id,lower,upper,size,alignment,\n"),
+        }
+        all.read_rows(&mut table).map_err(|fault| LogError { line: table.line(), fault })?;
+        Ok(Self { assumptions: table.assumptions, ..all })
+    }
+
+    /// One for each row.
+    pub fn items(&self) -> &[Item] {
+        &self.items
+    }
+
+    /// What reading had to assume.
+    pub fn assumptions(&self) -> Assumptions {
+        self.assumptions
+    }
+
+    /// Writes the same columns with commas between them, and `offset` last in place of any that was
+    /// read. Text that a spreadsheet would take for a formula gets an apostrophe. A plan for another
+    /// number of items is refused.
+    pub fn write(&self, plan: &Plan, output: impl Write) -> io::Result<()> {
+        if plan.offsets().len() != self.items.len() {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "the plan is for other items"));
+        }
+        let mut output = BufWriter::new(output);
+        let offsets = plan.offsets().iter().map(|it| it as &dyn fmt::Display);
+        let last_column = [&"offset" as &dyn fmt::Display].into_iter().chain(offsets);
+        for (row, last) in self.text.split(|&byte| byte == b'\n').zip(last_column) {
+            output.write_all(row)?;
+            writeln!(output, "{last}")?;
+        }
+        output.flush()
+    }
+
+    fn read_rows(&mut self, table: &mut Table<'_, 2>) -> Result<(), LogFault> {
+        while table.advance()? {
+            self.items.push(parse_item(table)?);
+            self.keep(&table.row, table.columns);
+            if self.items.len() > Planner::MAX_ITEMS || self.text.len() > MAX_TEXT_BYTES {
+                return Err(LogFault::TooManyLifetimes);
+            }
+        }
+        Ok(())
+    }
+
+    fn keep(&mut self, row: &Row, Columns { optional: [_, offset], width, .. }: Columns<2>) {
+        for field in (0..width).filter(|&at| Some(at) != offset).map(|at| row.field(at)) {
+            let is_number = |it: &[u8]| it.iter().all(|it| it.is_ascii_digit() || *it == b'.');
+            let is_formula =
+                matches!(field, [b'=' | b'+' | b'-' | b'@', rest @ ..] if !is_number(rest));
+            let quote = field.iter().any(|it| b",\";\t|".contains(it)).then_some(b'"');
+            self.text.extend(quote.into_iter().chain(is_formula.then_some(b'\'')));
+            for &byte in field {
+                self.text.extend([byte].into_iter().chain((byte == b'"').then_some(byte)));
+            }
+            self.text.extend(quote.into_iter().chain([b',']));
+        }
+        self.text.push(b'\n');
+    }
+}
+
+impl fmt::Debug for Lifetimes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lifetimes").field("rows", &self.items.len()).finish_non_exhaustive()
+    }
+}
+
+fn parse_item(table: &Table<'_, 2>) -> Result<Item, LogFault> {
+    let ([lower, upper, size], [alignment, _]) = table.values();
+    let start = parse(lower, "lower", TIME, parse_whole)?;
+    let end = parse(upper, "upper", TIME, parse_whole)?;
+    parse(upper, "upper", "no less than lower", |_| (start <= end).then_some(()))?;
+    let alignment = parse(alignment, "alignment", "empty, or a whole number from 1 up", |text| {
+        if text.is_empty() { Some(1) } else { parse_whole(text).filter(|&it| it > 0) }
+    })?;
+    Ok(Item::new(start..end, parse(size, "size", BYTES, parse_whole)?).aligned(alignment))
+}
