@@ -18,3 +18,4 @@ mod processes;
 mod rig;
 mod steps;
 mod streams;
+mod workspaces;

@@ -19,6 +19,7 @@ mod ownership;
 mod rig;
 mod steps;
 mod wipe;
+mod workspaces;
 
 #[allow(dead_code, reason = "the models use the rest")]
 #[path = "../model/shadow/streams/clocked.rs"]
