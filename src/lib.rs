@@ -55,3 +55,7 @@ fn observer_from_environment() -> Result<Option<std::sync::Arc<dyn pool::Observe
 #[cfg(all(doctest, feature = "cuda"))]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/workspaces.md")]
+struct Workspaces;

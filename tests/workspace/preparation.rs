@@ -2,7 +2,7 @@
 
 use crate::rig::*;
 use device_buddy::{
-    Error, Pool,
+    Error, Pool, Steps,
     backend::{Backend, Host, Sim},
     workspace::*,
 };
@@ -113,4 +113,16 @@ fn another_pools_handle_or_lease_is_refused() {
     op.prepare(&ours, &mut []).unwrap();
     let lease = manager.acquire(&theirs).unwrap();
     assert!(matches!(op.run(&lease, &mut []), Err(WorkspaceError::ForeignPool)));
+}
+
+#[test]
+fn a_preparation_within_a_watched_step_is_no_part_of_its_plan() {
+    let mut steps = Steps::new(&pool(Sim::new())).unwrap();
+    let op = Op::new(slots).on(steps.pool());
+    for _ in 0..3 {
+        let step = steps.begin().unwrap();
+        op.prepare(step, &mut []).unwrap();
+        step.alloc_bytes(256).unwrap();
+    }
+    assert_eq!((steps.stats().region_bytes, steps.stats().served), (256, 2));
 }

@@ -176,11 +176,12 @@ impl<B: Backend> Pool<B> {
         Ok(())
     }
 
-    /// Zeros that are used for long. A capture is refused: it would only record the zeroing.
+    /// Zeros that are used for long, and so are no part of a planned step. A capture is refused: it
+    /// would only record the zeroing.
     #[track_caller]
     pub(crate) fn alloc_lasting(&self, size: usize, align: usize) -> Result<Buffer<u8, B>, Error> {
         self.refuse_capture()?;
-        self.alloc_aligned(size, align)?.zeroed()
+        self.unplanned().alloc_aligned(size, align)?.zeroed()
     }
 
     /// Blocks until the work on this handle's stream has ended.
