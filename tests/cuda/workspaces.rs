@@ -117,7 +117,8 @@ fn with_streams(test: impl Fn([&Pool<Cuda>; 3], &Arc<Saxpy>)) {
 
 /// Overwrites whatever has been freed, on this stream.
 fn overwrite_free_memory(stream: &Pool<Cuda>) {
-    let mut taken = Vec::new();
+    // First what needs no pressure, under which the pool follows other streams anyway.
+    let mut taken: Vec<_> = (0..32).map(|_| filled(stream, -1.0)).collect();
     for len in [MIB / 16, MIB / 256, LEN] {
         taken.extend(std::iter::from_fn(|| stream.alloc_zeroed::<f32>(len).ok()));
     }
