@@ -32,7 +32,11 @@ pub struct Workload {
 impl Workload {
     /// The logs named on the command line, or else the bundled ones.
     pub fn from_arguments() -> Outcome<Vec<Self>> {
-        let mut paths: Vec<PathBuf> = std::env::args_os().skip(1).map(PathBuf::from).collect();
+        Self::from_paths(std::env::args_os().skip(1).map(PathBuf::from).collect())
+    }
+
+    /// These logs, or the bundled ones if there are none.
+    pub fn from_paths(mut paths: Vec<PathBuf>) -> Outcome<Vec<Self>> {
         if paths.is_empty() {
             let bundled = Path::new(env!("CARGO_MANIFEST_DIR")).join("../traces");
             let folder = if bundled.is_dir() { bundled } else { "traces".into() };

@@ -37,7 +37,8 @@ pub struct FirstFit<'a> {
 impl<'a> FirstFit<'a> {
     pub fn new(problem: &'a Problem) -> Self {
         let (surveyed, rounds, priorities, waiting, dice) = Default::default();
-        let (peaks, occupancy) = (problem.peaks(), Occupancy::new(problem.loads.len()));
+        let (peaks, occupancy) =
+            (problem.peaks(&problem.loads), Occupancy::new(problem.loads.len()));
         let offsets = vec![0; peaks.len()];
         Self { problem, peaks, surveyed, rounds, priorities, waiting, occupancy, offsets, dice }
     }

@@ -12,6 +12,7 @@
 
 #![forbid(unsafe_code)]
 
+mod dive;
 mod effort;
 mod error;
 mod first_fit;

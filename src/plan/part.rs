@@ -2,6 +2,7 @@
 //! to better it.
 
 use super::{
+    dive::Dive,
     effort::Effort,
     first_fit::FirstFit,
     problem::Problem,
@@ -11,9 +12,6 @@ use super::{
 };
 
 const TURN_STEPS: u64 = 200_000;
-/// Up to so many pieces, the exact search finds most plans. Past the second, it never ends a dive.
-const FEW_PIECES: usize = 1000;
-const MOST_SEARCHED_PIECES: usize = 10_000;
 
 #[derive(Clone, Copy)]
 pub struct Goal {
@@ -30,12 +28,42 @@ pub struct Part<'a> {
     searches: Option<Box<Searches<'a>>>,
 }
 
+#[derive(Clone, Copy)]
+enum Method {
+    Dive,
+    FirstFit,
+    Squeeze,
+    Exact,
+}
+
+/// Each is made at its first turn.
+#[derive(Default)]
 struct Searches<'a> {
-    first_fit: FirstFit<'a>,
+    dive: Option<Dive<'a>>,
+    first_fit: Option<FirstFit<'a>>,
     squeeze: Option<Squeeze<'a>>,
     exact: Option<Search<'a>>,
-    /// The steps of each, over its share.
-    spent: [u64; 3],
+    /// The steps of each method, over its share.
+    spent: [u64; 4],
+}
+
+impl Searches<'_> {
+    /// The method that is furthest behind its share of the work, and that share.
+    fn next(&self, pieces: usize) -> (Method, u64) {
+        use Method::{Dive, Exact, FirstFit, Squeeze};
+        let shares: &[_] = match pieces {
+            // The quick ones often end it, and otherwise give the squeeze a better start.
+            _ if self.first_fit.as_ref().is_none_or(|it| it.is_surveying()) => {
+                &[(FirstFit, 64), (Dive, 64)]
+            }
+            ..=1000 => &[(Exact, 16), (Squeeze, 2), (Dive, 1), (FirstFit, 1)],
+            1001..=5000 => &[(Exact, 8), (Squeeze, 8), (Dive, 3), (FirstFit, 1)],
+            5001..=10_000 => &[(Exact, 2), (Squeeze, 12), (Dive, 5), (FirstFit, 1)],
+            // The exact search would take too long to place them all even once.
+            _ => &[(Squeeze, 12), (Dive, 6), (FirstFit, 2)],
+        };
+        *shares.iter().min_by_key(|it| self.spent[it.0 as usize]).expect("there are methods")
+    }
 }
 
 impl<'a> Part<'a> {
@@ -46,45 +74,35 @@ impl<'a> Part<'a> {
 
     /// Gives one search a turn. Returns a height that no plan is below.
     pub fn improve(&mut self, goal: Goal, effort: &mut Effort) -> u64 {
-        let (problem, count) = (self.problem, self.problem.pieces.len());
-        let Searches { first_fit, squeeze, exact, spent } =
-            &mut **self.searches.get_or_insert_with(|| {
-                let spent = [0, 0, if count > MOST_SEARCHED_PIECES { u64::MAX } else { 0 }];
-                Box::new(Searches {
-                    first_fit: FirstFit::new(problem),
-                    squeeze: None,
-                    exact: None,
-                    spent,
-                })
-            });
-        let shares = match count {
-            _ if first_fit.is_surveying() => [64, 1, 1],
-            ..=FEW_PIECES => [1, 1, 8],
-            _ => [2, 6, 1],
-        };
-        let turn = (0..3).min_by_key(|&it| spent[it]).unwrap_or(0);
+        let (problem, searches) = (self.problem, self.searches.get_or_insert_default());
+        let (method, share) = searches.next(problem.pieces.len());
+        let Searches { dive, first_fit, squeeze, exact, spent } = &mut **searches;
         let (before, mut bound) = (effort.steps, 0);
         effort.begin_turn(TURN_STEPS);
-        let found = match turn {
-            0 => first_fit.advance(goal.height, effort),
-            1 => {
+        let found = match method {
+            Method::Dive => {
+                dive.get_or_insert_with(|| Dive::new(problem)).advance(goal.height, effort)
+            }
+            Method::FirstFit => {
+                first_fit.get_or_insert_with(|| FirstFit::new(problem)).advance(goal.height, effort)
+            }
+            Method::Squeeze => {
                 let squeeze = squeeze.get_or_insert_with(|| Squeeze::new(problem));
                 squeeze.advance(&self.offsets, goal.height..self.height, effort)
             }
-            _ => match exact.get_or_insert_with(|| Search::new(problem)).advance(
-                goal,
-                self.height,
-                effort,
-            ) {
-                Verdict::Fits(offsets) => Some(offsets),
-                Verdict::TooLow(height) => {
-                    bound = (height + 1).next_multiple_of(problem.grain);
-                    None
+            Method::Exact => {
+                let exact = exact.get_or_insert_with(|| Search::new(problem));
+                match exact.advance(goal, self.height, effort) {
+                    Verdict::Fits(offsets) => Some(offsets),
+                    Verdict::TooLow(height) => {
+                        bound = (height + 1).next_multiple_of(problem.grain);
+                        None
+                    }
+                    Verdict::Unknown => None,
                 }
-                Verdict::Unknown => None,
-            },
+            }
         };
-        spent[turn] += (effort.steps - before).div_ceil(shares[turn]);
+        spent[method as usize] += (effort.steps - before) / share + 1;
 
         if let Some(offsets) = found {
             let height = problem.height(&offsets);

@@ -1,6 +1,6 @@
 //! The items in the form that the searches work on, which the order of the rows does not affect.
 
-use super::{Item, PlanError, Planner};
+use super::{Item, PlanError, Planner, effort::Dice};
 use std::{cmp::Reverse, ops::Range};
 
 /// An item that takes room.
@@ -143,7 +143,7 @@ impl Problem {
     }
 
     /// For each piece, the load of the fullest section that it crosses.
-    pub fn peaks(&self) -> Vec<u64> {
+    pub fn peaks(&self, loads: &[u64]) -> Vec<u64> {
         let mut by_end: Vec<usize> = (0..self.pieces.len()).collect();
         by_end.sort_unstable_by_key(|&at| self.pieces[at].end);
         // The sections so far that are fuller than all after them.
@@ -152,13 +152,27 @@ impl Problem {
         for at in by_end {
             let span = self.pieces[at].span();
             for section in seen..span.end {
-                while records.pop_if(|it| self.loads[*it] <= self.loads[section]).is_some() {}
+                while records.pop_if(|it| loads[*it] <= loads[section]).is_some() {}
                 records.push(section);
             }
             seen = span.end;
-            peaks[at] = self.loads[records[records.partition_point(|&it| it < span.start)]];
+            peaks[at] = loads[records[records.partition_point(|&it| it < span.start)]];
         }
         peaks
+    }
+
+    /// How early to place each piece, by a rule drawn at random. Long pieces always rank high. Large
+    /// ones, and those with high peaks, do under some rules.
+    pub fn ranks(&self, peaks: &[u64], dice: &mut Dice) -> Vec<f64> {
+        let size = if dice.roll() < 0.3 { 1.0 } else { 0.01 };
+        let fullness = if dice.roll() < 0.6 { 100.0 / self.lower_bound as f64 } else { 0.0 };
+        let rank = |(piece, &peak): (&Piece, &u64)| {
+            (piece.span().len() as f64).ln()
+                + size * (piece.size as f64).ln()
+                + fullness * peak as f64
+                + 0.3 * dice.roll()
+        };
+        self.pieces.iter().zip(peaks).map(rank).collect()
     }
 }
 

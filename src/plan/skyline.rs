@@ -2,7 +2,7 @@
 //! that lies within it, or else rises to its lower neighbour.
 
 use super::problem::{Piece, Problem};
-use std::{cmp::Reverse, collections::BinaryHeap};
+use std::{cmp::Reverse, collections::BinaryHeap, ops::Range};
 
 /// Once a piece is found, a longer one is looked for in only so many nodes.
 const MOST_NODES: u32 = 200;
@@ -11,22 +11,17 @@ pub fn place(problem: &Problem) -> Vec<u64> {
     let mut offsets = vec![0; problem.pieces.len()];
     let mut waiting = Waiting::new(&problem.pieces);
     let mut skyline = Skyline::new(problem.loads.len());
-    while let Some((start, end, height)) = skyline.take_lowest() {
-        if let Some(at) = waiting.take_longest(start, end) {
-            let piece = &problem.pieces[at];
-            offsets[at] = piece.align(height);
-            skyline.set(start, piece.start as usize, height);
-            skyline.set(piece.start as usize, piece.end as usize, offsets[at] + piece.size);
-            skyline.set(piece.end as usize, end, height);
-        } else if let Some(height) = skyline.lower_neighbour(start, end) {
-            skyline.set(start, end, height);
+    while let Some((stretch, height)) = skyline.take_lowest() {
+        match waiting.take_longest(stretch.start, stretch.end) {
+            Some(at) => offsets[at] = skyline.put(&problem.pieces[at], stretch, height),
+            None => skyline.raise(stretch),
         }
     }
     offsets
 }
 
 /// Stretches of sections, each of one height.
-struct Skyline {
+pub struct Skyline {
     /// The end and height of the stretch that starts at a section.
     from: Vec<Option<(usize, u64)>>,
     /// The start of the stretch that ends at a section.
@@ -36,7 +31,7 @@ struct Skyline {
 }
 
 impl Skyline {
-    fn new(sections: usize) -> Self {
+    pub fn new(sections: usize) -> Self {
         let (from, to) = (vec![None; sections + 1], vec![0; sections + 1]);
         let mut skyline = Self { from, to, lowest: BinaryHeap::new() };
         skyline.set(0, sections, 0);
@@ -51,7 +46,7 @@ impl Skyline {
     }
 
     /// Joins neighbours of equal height, of which the leftmost comes up first.
-    fn take_lowest(&mut self) -> Option<(usize, usize, u64)> {
+    pub fn take_lowest(&mut self) -> Option<(Range<usize>, u64)> {
         loop {
             let Reverse((height, start)) = self.lowest.pop()?;
             let mut end = start;
@@ -59,14 +54,26 @@ impl Skyline {
                 end = next;
             }
             if start < end {
-                return Some((start, end, height));
+                return Some((start..end, height));
             }
         }
     }
 
-    fn lower_neighbour(&self, start: usize, end: usize) -> Option<u64> {
+    /// Gives back a stretch that was taken, with the piece on it. Returns the piece's offset.
+    pub fn put(&mut self, piece: &Piece, stretch: Range<usize>, height: u64) -> u64 {
+        let (span, offset) = (piece.span(), piece.align(height));
+        self.set(stretch.start, span.start, height);
+        self.set(span.start, span.end, offset + piece.size);
+        self.set(span.end, stretch.end, height);
+        offset
+    }
+
+    /// Gives back a stretch that was taken, as high as its lower neighbour, if it has any.
+    pub fn raise(&mut self, Range { start, end }: Range<usize>) {
         let left = self.from[self.to[start]].filter(|_| start > 0);
-        left.into_iter().chain(self.from[end]).map(|(_, height)| height).min()
+        if let Some(height) = left.into_iter().chain(self.from[end]).map(|it| it.1).min() {
+            self.set(start, end, height);
+        }
     }
 }
 

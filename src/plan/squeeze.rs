@@ -11,9 +11,9 @@ use super::{
 use std::{collections::VecDeque, ops::Range};
 
 const FIRST_STRIDE: f64 = 0.005;
-const FIRST_PATIENCE: usize = 5000;
+const FIRST_PATIENCE: usize = 2000;
 /// About what a grudge grows by with each collision.
-const GROWTH: f64 = 0.3;
+const GROWTH: f64 = 0.7;
 /// Keeps the sum of the rates of all pieces within 63 bits.
 const MOST_GRUDGE: f32 = 1e6;
 
@@ -65,7 +65,7 @@ impl<'a> Squeeze<'a> {
         effort: &mut Effort,
     ) -> Option<Vec<u64>> {
         if self.moves_left == 0 || !heights.contains(&self.ceiling) {
-            self.lower_ceiling(best, heights);
+            self.lower_ceiling(best, heights.clone());
             effort.spend(10 * best.len());
         }
         while effort.has_turn() {
@@ -82,8 +82,8 @@ impl<'a> Squeeze<'a> {
                 self.moves_left -= 1;
             }
             if self.moves_left == 0 {
-                self.patience += self.patience / 4;
-                self.stride = 2.0 * FIRST_STRIDE * self.dice.roll().powi(2);
+                self.relent(heights.end);
+                effort.spend(5 * best.len());
                 break;
             }
         }
@@ -103,6 +103,18 @@ impl<'a> Squeeze<'a> {
                 self.offsets[at] = self.highest(at);
                 self.suspect(at);
             }
+        }
+    }
+
+    /// Mostly, the ceiling rises half way back, which keeps what was gained at other times.
+    fn relent(&mut self, best: u64) {
+        self.patience += self.patience / 8;
+        if self.dice.roll() < 0.8 {
+            self.ceiling += (best - self.ceiling) / 2;
+            (self.moves_left, self.stride) = (self.patience, self.stride / 2.0);
+            self.grudges.iter_mut().for_each(Vec::clear);
+        } else {
+            self.stride = 2.0 * FIRST_STRIDE * self.dice.roll().powi(2);
         }
     }
 
@@ -140,7 +152,6 @@ impl<'a> Squeeze<'a> {
         let highest = self.highest(at);
         self.offsets[at] = self.profile.take_cheapest(piece, highest);
 
-        let mut is_clear = true;
         for index in 0..self.near.len() {
             let other = self.near[index];
             if self.collide(at, other) {
@@ -148,11 +159,7 @@ impl<'a> Squeeze<'a> {
                 self.resent(at, other, growth);
                 self.resent(other, at, growth);
                 self.suspect(other);
-                is_clear = false;
             }
-        }
-        if !is_clear {
-            self.suspect(at);
         }
     }
 

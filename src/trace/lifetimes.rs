@@ -95,8 +95,19 @@ impl Lifetimes {
     }
 
     fn read_rows(&mut self, table: &mut Table<'_, 2>) -> Result<(), LogFault> {
+        let mut sum = 0;
         while table.advance()? {
-            self.items.push(parse_item(table)?);
+            let item = parse_item(table)?;
+            if self.items.len() > 1 && item.size() as u128 == sum && is_named_total(&table.row) {
+                let expected = "a buffer's, not the total of the rows above";
+                return Err(LogFault::BadValue {
+                    column: "size",
+                    value: item.size().to_string(),
+                    expected,
+                });
+            }
+            sum += item.size() as u128;
+            self.items.push(item);
             self.keep(&table.row, table.columns);
             if self.items.len() > Planner::MAX_ITEMS || self.text.len() > MAX_TEXT_BYTES {
                 return Err(LogFault::TooManyLifetimes);
@@ -125,6 +136,11 @@ impl fmt::Debug for Lifetimes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Lifetimes").field("rows", &self.items.len()).finish_non_exhaustive()
     }
+}
+
+/// A spreadsheet's row of sums would pass for a buffer.
+fn is_named_total(row: &Row) -> bool {
+    (0..row.len()).any(|at| row.field(at).eq_ignore_ascii_case(b"total"))
 }
 
 fn parse_item(table: &Table<'_, 2>) -> Result<Item, LogFault> {

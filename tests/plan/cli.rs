@@ -103,6 +103,8 @@ fn bad_input_is_named_with_its_line() {
     }
     plan(&folder, "id,size,from,to\na,8,0,9\n", "")
         .assert_fails(2, "columns lower, upper and size");
+    let summed = format!("{BUFFERS}Total,2,10,1792\n");
+    plan(&folder, summed, "").assert_fails(2, "line 5: size is \"1792\", but must be a buffer's");
     plan(&folder, "lower,upper,size,Size\n", "").assert_fails(2, "two columns named size");
     plan(&folder, BUFFERS, "--timeout soon").assert_fails(2, "a time such as");
     plan(&folder, BUFFERS, "--timeout=-1s").assert_fails(2, "a time such as");

@@ -28,8 +28,8 @@ impl Taste {
         Self {
             blame: vec![1.0; sections],
             counts_options: false,
-            peaks: problem.peaks(),
-            ranks: vec![0.0; problem.pieces.len()],
+            peaks: problem.peaks(&problem.loads),
+            ranks: Vec::new(),
             snugness: 0.0,
             ready: Vec::new(),
             changes: vec![0; sections + 1],
@@ -37,17 +37,10 @@ impl Taste {
         }
     }
 
-    /// Long pieces always come early. Large ones, and those in full sections, do in some runs.
     pub fn vary(&mut self, problem: &Problem, dice: &mut Dice) {
-        let mut either = |chance, this, that| if dice.roll() < chance { this } else { that };
-        let (size, fullness) = (either(0.3, 1.0, 0.01), either(0.6, 100.0, 0.0));
-        (self.snugness, self.counts_options) = (either(0.5, 2.0, 0.0), dice.roll() < 0.5);
-        for ((rank, piece), &peak) in self.ranks.iter_mut().zip(&problem.pieces).zip(&self.peaks) {
-            *rank = (piece.span().len() as f64).ln()
-                + size * (piece.size as f64).ln()
-                + fullness * peak as f64 / problem.lower_bound as f64
-                + 0.3 * dice.roll();
-        }
+        self.ranks = problem.ranks(&self.peaks, dice);
+        self.snugness = if dice.roll() < 0.5 { 2.0 } else { 0.0 };
+        self.counts_options = dice.roll() < 0.5;
         for blame in &mut self.blame {
             *blame = 1.0 + (*blame - 1.0) * MEMORY + 0.01 * dice.roll();
         }

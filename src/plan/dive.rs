@@ -1,0 +1,116 @@
+//! Plans from the bottom up, in which each stretch of the skyline first covers the section that has the
+//! least room to waste. It is the exact search with no way back, and so fast enough for many pieces.
+
+use super::{
+    effort::{Dice, Effort},
+    problem::Problem,
+    skyline::Skyline,
+};
+use std::ops::Range;
+
+/// After so many rounds, the penalties are mostly noise, and are dropped.
+const ROUNDS_PER_LESSON: usize = 8;
+
+pub struct Dive<'a> {
+    problem: &'a Problem,
+    rounds: usize,
+    /// For each section, how much fuller it counts for having ended too high before.
+    penalties: Vec<u64>,
+    ranks: Vec<f64>,
+    /// `None` between rounds.
+    skyline: Option<Skyline>,
+    /// For each section, the size of the pieces that are not placed, and the top of those that are.
+    loads: Vec<u64>,
+    tops: Vec<u64>,
+    /// For each piece, its end, or `u32::MAX` once it is placed.
+    ends: Vec<u32>,
+    offsets: Vec<u64>,
+    /// Scratch: the pieces within a stretch.
+    within: Vec<usize>,
+    dice: Dice,
+}
+
+impl<'a> Dive<'a> {
+    pub fn new(problem: &'a Problem) -> Self {
+        let (rounds, ranks, skyline, loads, ends, within, dice) = Default::default();
+        let [penalties, tops] = [(); 2].map(|()| vec![0; problem.loads.len()]);
+        let offsets = vec![0; problem.pieces.len()];
+        Self {
+            problem,
+            rounds,
+            penalties,
+            ranks,
+            skyline,
+            loads,
+            tops,
+            ends,
+            offsets,
+            within,
+            dice,
+        }
+    }
+
+    /// Returns a plan at the end of each round.
+    pub fn advance(&mut self, goal: u64, effort: &mut Effort) -> Option<Vec<u64>> {
+        let mut skyline = self.skyline.take().unwrap_or_else(|| self.begin_round(effort));
+        while effort.has_turn() {
+            let Some((stretch, height)) = skyline.take_lowest() else {
+                self.learn(goal);
+                return Some(self.offsets.clone());
+            };
+            let Some(at) = self.choose(stretch.clone(), effort) else {
+                skyline.raise(stretch);
+                continue;
+            };
+            let piece = &self.problem.pieces[at];
+            (self.offsets[at], self.ends[at]) = (skyline.put(piece, stretch, height), u32::MAX);
+            self.loads[piece.span()].iter_mut().for_each(|load| *load -= piece.size);
+            self.tops[piece.span()].fill(self.offsets[at] + piece.size);
+        }
+        self.skyline = Some(skyline);
+        None
+    }
+
+    fn begin_round(&mut self, effort: &mut Effort) -> Skyline {
+        let Problem { pieces, loads, .. } = self.problem;
+        self.loads = loads.iter().zip(&self.penalties).map(|(load, more)| load + more).collect();
+        self.ranks = self.problem.ranks(&self.problem.peaks(&self.loads), &mut self.dice);
+        self.ends = pieces.iter().map(|it| it.end).collect();
+        effort.spend(100 * pieces.len());
+        Skyline::new(loads.len())
+    }
+
+    fn learn(&mut self, goal: u64) {
+        self.rounds += 1;
+        for (penalty, top) in self.penalties.iter_mut().zip(&self.tops) {
+            *penalty = (*penalty + 2 * top.saturating_sub(goal)).min(goal);
+        }
+        if self.rounds.is_multiple_of(ROUNDS_PER_LESSON) {
+            self.penalties.fill(0);
+        }
+    }
+
+    /// The best of the pieces that cover the fullest section that any within the stretch does.
+    fn choose(&mut self, stretch: Range<usize>, effort: &mut Effort) -> Option<usize> {
+        let pieces = &self.problem.pieces;
+        let [first, last] = [stretch.start, stretch.end]
+            .map(|at| pieces.partition_point(|it| it.span().start < at));
+        self.within.clear();
+        self.within.extend((first..last).filter(|&at| self.ends[at] as usize <= stretch.end));
+
+        // They are in the order of their starts, so each section is looked at once.
+        let (mut seen, mut fullest) = (0, (0, 0));
+        for span in self.within.iter().map(|&at| pieces[at].span()) {
+            for section in seen.max(span.start)..span.end {
+                if self.loads[section] > fullest.0 {
+                    fullest = (self.loads[section], section);
+                }
+            }
+            seen = seen.max(span.end);
+        }
+        effort.spend(200 + (last - first) + stretch.len() + 5 * self.within.len());
+        let covering =
+            self.within.iter().copied().filter(|&at| pieces[at].span().contains(&fullest.1));
+        covering.max_by(|&a, &b| self.ranks[a].total_cmp(&self.ranks[b]))
+    }
+}
