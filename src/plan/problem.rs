@@ -164,7 +164,7 @@ impl Problem {
     /// How early to place each piece, by a rule drawn at random. Long pieces always rank high. Large
     /// ones, and those with high peaks, do under some rules.
     pub fn ranks(&self, peaks: &[u64], dice: &mut Dice) -> Vec<f64> {
-        let size = if dice.roll() < 0.3 { 1.0 } else { 0.01 };
+        let size = if dice.roll() < 0.15 { 1.0 } else { 0.01 };
         let fullness = if dice.roll() < 0.6 { 100.0 / self.lower_bound as f64 } else { 0.0 };
         let rank = |(piece, &peak): (&Piece, &u64)| {
             (piece.span().len() as f64).ln()

@@ -3,7 +3,7 @@
 use super::{Dice, Problem, Search};
 
 /// What is kept of a section's blame from one run to the next.
-const MEMORY: f64 = 0.8;
+const MEMORY: f64 = 0.9;
 
 /// The preferences of one run.
 pub struct Taste {
@@ -11,6 +11,8 @@ pub struct Taste {
     blame: Vec<f64>,
     /// Whether a section with few pieces to try comes earlier.
     counts_options: bool,
+    /// Added to a section's slack, as a fraction of the ceiling, so that its blame counts for more.
+    cushion: f64,
     peaks: Vec<u64>,
     ranks: Vec<f64>,
     /// What a piece's rank gains for each end at which it leaves no step in the floor.
@@ -28,6 +30,7 @@ impl Taste {
         Self {
             blame: vec![1.0; sections],
             counts_options: false,
+            cushion: 0.0,
             peaks: problem.peaks(&problem.loads),
             ranks: Vec::new(),
             snugness: 0.0,
@@ -40,7 +43,8 @@ impl Taste {
     pub fn vary(&mut self, problem: &Problem, dice: &mut Dice) {
         self.ranks = problem.ranks(&self.peaks, dice);
         self.snugness = if dice.roll() < 0.5 { 2.0 } else { 0.0 };
-        self.counts_options = dice.roll() < 0.5;
+        self.counts_options = dice.roll() < 0.7;
+        self.cushion = if dice.roll() < 0.8 { 0.3 } else { 0.003 };
         for blame in &mut self.blame {
             *blame = 1.0 + (*blame - 1.0) * MEMORY + 0.01 * dice.roll();
         }
@@ -107,7 +111,8 @@ impl Search<'_> {
                 continue;
             }
             let slack = self.ceiling + self.problem.most_padding - floor - self.loads[section];
-            let ease = (slack as f64 / self.ceiling as f64 + 0.01) / self.taste.blame[section];
+            let slack = slack as f64 / self.ceiling as f64 + self.taste.cushion;
+            let ease = slack / self.taste.blame[section];
             let ease = if self.taste.counts_options { ease * f64::from(options) } else { ease };
             if (floor, ease) < best.0 {
                 best = ((floor, ease), section);

@@ -23,7 +23,7 @@ use choose::Taste;
 use std::ops::Range;
 
 /// The allowance of the shortest runs.
-const FAILURES: u64 = 80;
+const FAILURES: u64 = 50;
 
 pub enum Verdict {
     Fits(Vec<u64>),
