@@ -19,7 +19,7 @@
 //! |---|---|
 //! | `cuda` (default) | `backend::Cuda` and `interop::cudarc`. Builds with no toolkit; the driver is loaded at run time |
 //! | `allocator-api2` | Its `Allocator` trait for host pools, so that `Vec`, `Box` and `hashbrown` maps live in one |
-//! | `trace` | `trace`: recording pools; reading and replaying RMM logs and PyTorch snapshots |
+//! | `trace` | `trace`: recording pools; reading and replaying RMM logs and PyTorch snapshots; the planner's CSV files |
 //! | `serde` | Its traits for [`Stats`], [`BudgetUsage`] and [`Descriptor`] |
 //! | `cli` | The `device-buddy` command |
 
@@ -55,6 +55,10 @@ fn observer_from_environment() -> Result<Option<std::sync::Arc<dyn pool::Observe
 #[cfg(all(doctest, feature = "cuda"))]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/planner.md")]
+struct Planning;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/workspaces.md")]

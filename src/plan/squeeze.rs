@@ -98,8 +98,8 @@ impl<'a> Squeeze<'a> {
         best.clone_into(&mut self.offsets);
         self.suspects.clear();
         self.is_suspect.fill(false);
-        for at in 0..best.len() {
-            if self.problem.pieces[at].reach(best[at]) > self.ceiling {
+        for (at, &offset) in best.iter().enumerate() {
+            if self.problem.pieces[at].reach(offset) > self.ceiling {
                 self.offsets[at] = self.highest(at);
                 self.suspect(at);
             }
