@@ -14,7 +14,7 @@ use std::{
 
 /// What the first answer may spend on bettering the skyline's, whatever the timeout.
 const FIRST_STEPS_PER_PIECE: u64 = 4000;
-const MOST_FIRST_STEPS: u64 = 50_000_000;
+const MOST_FIRST_STEPS: u64 = 100_000_000;
 
 /// Finds offsets for [`Item`]s: a good answer at once, and then better ones until it may stop.
 #[derive(Clone, Debug)]
