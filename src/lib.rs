@@ -20,6 +20,7 @@
 //! | `cuda` (default) | `backend::Cuda` and `interop::cudarc`. Builds with no toolkit; the driver is loaded at run time |
 //! | `allocator-api2` | Its `Allocator` trait for host pools, so that `Vec`, `Box` and `hashbrown` maps live in one |
 //! | `trace` | `trace`: recording pools; reading and replaying RMM logs and PyTorch snapshots; the planner's CSV files |
+//! | `runtime` | `runtime`: device managers, and an executor of graphs that admits runs by their memory |
 //! | `serde` | Its traits for [`Stats`], [`BudgetUsage`] and [`Descriptor`] |
 //! | `cli` | The `device-buddy` command |
 
@@ -30,6 +31,8 @@ mod block;
 pub mod interop;
 pub mod plan;
 mod pool;
+#[cfg(feature = "runtime")]
+pub mod runtime;
 mod sync;
 #[cfg(feature = "trace")]
 pub mod trace;

@@ -45,7 +45,13 @@ pub(super) struct Core<B: Backend> {
 /// Keeps what threads write off the cache lines that cached allocations only read.
 #[derive(Default)]
 #[repr(align(128))]
-pub(super) struct OwnLines<T>(T);
+pub(crate) struct OwnLines<T>(T);
+
+impl<T> From<T> for OwnLines<T> {
+    fn from(value: T) -> Self {
+        Self(value)
+    }
+}
 
 impl<T> std::ops::Deref for OwnLines<T> {
     type Target = T;

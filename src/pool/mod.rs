@@ -34,6 +34,8 @@ mod threads;
 #[cfg(feature = "allocator-api2")]
 mod unowned;
 
+#[cfg(feature = "runtime")]
+pub(crate) use self::{buffer::Parcel, core::OwnLines};
 pub use budget::{Budget, BudgetUsage};
 pub use buffer::{Buffer, Growable, SharedBuffer, Uninit, View, ViewMut};
 pub(crate) use buffer::{Ends, Extent, Guest};

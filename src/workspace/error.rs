@@ -102,7 +102,7 @@ impl Refusal {
 impl WorkspaceError {
     /// This crate's errors keep their types on their way through an operator.
     #[cold]
-    pub(super) fn from_operator(
+    pub(crate) fn from_operator(
         operator: &Arc<str>,
         phase: Phase,
         error: Box<dyn std::error::Error + Send + Sync>,

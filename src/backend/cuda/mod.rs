@@ -8,6 +8,8 @@ mod event;
 mod fence;
 mod forerunners;
 mod graph;
+#[cfg(feature = "runtime")]
+mod info;
 mod open;
 mod pinned;
 mod queue;

@@ -51,6 +51,16 @@ impl<T: Pod> Uninit<T, Pinned> {
     }
 }
 
+#[cfg(feature = "runtime")]
+impl<'a, T: Pod> ViewMut<'a, T, Pinned> {
+    /// [`as_cells`](Self::as_cells), for as long as the view would live.
+    pub(crate) fn into_cells(self) -> Result<&'a [Cell<T>], Error> {
+        self.allocation.observe(self.allocation.usage.wait(Access::Write))?;
+        // SAFETY: the extent is live and initialised, and this view had it exclusively for `'a`.
+        Ok(Cell::from_mut(unsafe { &mut *self.extent.as_ptr() }).as_slice_of_cells())
+    }
+}
+
 macro_rules! readable {
     ($($name:ident $(<$life:lifetime>)?),+) => {$(
         impl<T: Pod> $name<$($life,)? T, Cuda> {

@@ -20,7 +20,18 @@ pub(crate) struct Guest<B: Backend> {
 }
 
 /// Names a block that something else owns, with a home and a record of uses of its own.
-struct Alias<B: Backend>(ManuallyDrop<Allocation<B>>);
+pub(super) struct Alias<B: Backend>(pub ManuallyDrop<Allocation<B>>);
+
+impl<B: Backend> Alias<B> {
+    /// # Safety
+    ///
+    /// `owner`, and a handle with the lane of `host`, outlive it.
+    pub unsafe fn new(owner: &Allocation<B>, host: &Pool<B>) -> Self {
+        assert!(ptr::eq(owner.home().pool.core(), host.core()), "an alias stays in its pool");
+        // SAFETY: it is never dropped, and others keep the block, the lane and the pool for it.
+        Self(ManuallyDrop::new(unsafe { Allocation::from_parts(&host.lane, owner.block) }))
+    }
+}
 
 impl<B: Backend> Drop for Alias<B> {
     fn drop(&mut self) {
@@ -56,11 +67,9 @@ impl<B: Backend> Guest<B> {
 
     fn unordered(bytes: &SharedBuffer<u8, B>, host: &Pool<B>) -> Self {
         let owner = &*bytes.allocation;
-        assert!(ptr::eq(owner.home().pool.core(), host.core()), "a guest stays in its pool");
-        let alias = (!ptr::eq(owner.home(), &*host.lane)).then(|| {
-            // SAFETY: it is never dropped. `bytes` keeps the block, and `host` the lane and the pool.
-            Alias(ManuallyDrop::new(unsafe { Allocation::from_parts(&host.lane, owner.block) }))
-        });
+        // SAFETY: the guest keeps `bytes` and `host`.
+        let alias =
+            (!ptr::eq(owner.home(), &*host.lane)).then(|| unsafe { Alias::new(owner, host) });
         Self { alias, bytes: bytes.clone(), host: host.clone() }
     }
 

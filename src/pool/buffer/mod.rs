@@ -11,6 +11,8 @@ mod methods;
 mod growable;
 mod guest;
 mod owned;
+#[cfg(feature = "runtime")]
+mod parcel;
 mod shared;
 mod uninit;
 mod view;
@@ -23,6 +25,8 @@ pub(crate) use guest::{Ends, Guest};
 #[cfg(feature = "trace")]
 pub(crate) use marked::{Mark, Marked};
 pub use owned::Buffer;
+#[cfg(feature = "runtime")]
+pub(crate) use parcel::Parcel;
 pub use shared::SharedBuffer;
 pub use uninit::Uninit;
 pub use view::{View, ViewMut};

@@ -171,9 +171,7 @@ impl<B: Backend> Steps<B> {
             pool = pool.labelled("planned step");
         }
         // Inside a capture it would be the graph's.
-        if pool.lane.pool.local().is_some_and(|local| local.redirected(&pool.lane).is_private()) {
-            return Err(crate::backend::BackendError::Capturing.into());
-        }
+        pool.refuse_capture()?;
         // What the watched step has left idle would stay beside the region for good.
         if pool.stats().largest_free_block < schedule.height {
             pool.trim()?;

@@ -173,18 +173,17 @@ impl<B: Backend> Stage<B> {
         last_act(&mut scene);
         scene.tenants -= 1;
         if scene.tenants == 0 && scene.closed.is_some() {
-            let remains = (scene.region.take(), scene.is_spoilt, scene.closed.take());
+            let (stage, region, is_spoilt) =
+                (scene.closed.take(), scene.region.take(), scene.is_spoilt);
             drop(scene);
-            dismantle(remains);
+            dismantle(stage, region, is_spoilt);
         }
     }
 }
 
 #[cold]
 #[inline(never)]
-fn dismantle<B: Backend>(
-    (region, is_spoilt, stage): (Option<Region<B>>, bool, Option<Arc<Stage<B>>>),
-) {
+fn dismantle<B: Backend>(stage: Option<Arc<Stage<B>>>, region: Option<Region<B>>, is_spoilt: bool) {
     // The plan is large, and handles may keep the stage for long.
     stage.inspect(|stage| {
         let schedule = Schedule::empty();

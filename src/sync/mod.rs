@@ -1,5 +1,8 @@
 //! The one place that picks `std` or `loom`, so that loom runs the real code.
 
+#[cfg(feature = "runtime")]
+pub(crate) mod threads;
+
 #[cfg(loom)]
 use loom::sync as chosen;
 #[cfg(not(loom))]

@@ -1,0 +1,48 @@
+//! What the driver says of a device, and new streams on it.
+
+use super::{Cuda, CudaQueue, KeepCurrent, failure, sparing_stored_error};
+use crate::backend::BackendError;
+use cudarc::driver::{CudaContext, sys::CUdevice_attribute as Attribute};
+use std::sync::Arc;
+
+impl Cuda {
+    pub(crate) fn context(&self) -> &Arc<CudaContext> {
+        self.home.owner.context()
+    }
+
+    pub(crate) fn new_queue(&self) -> Result<CudaQueue, BackendError> {
+        let _callers_context = KeepCurrent::new();
+        let made = sparing_stored_error(self.context(), || self.context().new_stream());
+        made.map(Into::into).map_err(|error| failure("cuStreamCreate", error))
+    }
+
+    pub(crate) fn model(&self) -> Option<String> {
+        sparing_stored_error(self.context(), || self.context().name()).ok()
+    }
+
+    fn figure(&self, attribute: Attribute) -> Option<f64> {
+        let value = sparing_stored_error(self.context(), || self.context().attribute(attribute));
+        value.ok().filter(|&value| value > 0).map(f64::from)
+    }
+
+    /// Single precision, without tensor cores. A fused multiply-add counts as two.
+    pub(crate) fn peak_flops(&self) -> Option<f64> {
+        let major = self.figure(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = self.figure(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+        let lanes = match (major as u32, minor) {
+            (6 | 8, None) | (7, _) => 64.0,
+            (5..=12, _) => 128.0,
+            _ => return None,
+        };
+        let processors = self.figure(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        let kilohertz = self.figure(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?;
+        Some(2.0 * lanes * processors * kilohertz * 1e3)
+    }
+
+    /// In bytes a second. The memory moves data twice in each cycle.
+    pub(crate) fn memory_bandwidth(&self) -> Option<f64> {
+        let kilohertz = self.figure(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?;
+        let bits = self.figure(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?;
+        Some(2.0 * kilohertz * 1e3 * bits / 8.0)
+    }
+}

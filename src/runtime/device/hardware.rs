@@ -1,0 +1,63 @@
+//! A device's pool and streams, and how code that does not know its backend reaches them.
+
+use super::{Device, Source};
+use crate::{Error, Pool, backend::BackendError, pool::Parcel};
+use std::any::Any;
+
+pub(super) struct Hardware<B: Device> {
+    /// Everything is allocated and freed for its stream, so all of it shares one set of free blocks.
+    pub pool: Pool<B>,
+    /// The same, labelled for the values of runs.
+    pub values: Pool<B>,
+    /// One for each runner.
+    pub streams: Vec<Streams<B>>,
+}
+
+/// Copies have streams of their own, so that those of one run overlap the next one's compute.
+pub(super) struct Streams<B: Device> {
+    pub upload: Pool<B>,
+    pub compute: Pool<B>,
+    pub download: Pool<B>,
+}
+
+impl<B: Device> Hardware<B> {
+    pub fn new(pool: &Pool<B>, runners: usize) -> Result<Self, Error> {
+        let stream = || pool.on_stream(pool.backend().new_stream()?);
+        let streams =
+            |_| Ok(Streams { upload: stream()?, compute: stream()?, download: stream()? });
+        let streams = (0..runners).map(streams).collect::<Result<_, Error>>()?;
+        let pool = stream()?;
+        Ok(Self { values: pool.labelled("values of runs"), pool, streams })
+    }
+}
+
+/// Makes later work on `later` follow the work so far on `earlier`.
+pub(super) fn follow<B: Device>(later: &Pool<B>, earlier: &Pool<B>) -> Result<(), BackendError> {
+    let backend = later.backend();
+    backend.fence(earlier.queue())?.map_or(Ok(()), |end| backend.follow(later.queue(), &end))
+}
+
+pub(super) trait Memory: Send + Sync {
+    fn alloc(&self, size: usize) -> Result<Box<dyn AnyParcel>, Error>;
+    fn trim(&self) -> Result<usize, Error>;
+}
+
+impl<B: Device> Memory for Hardware<B> {
+    fn alloc(&self, size: usize) -> Result<Box<dyn AnyParcel>, Error> {
+        Ok(Box::new(Parcel::new(&self.values, size)?))
+    }
+
+    fn trim(&self) -> Result<usize, Error> {
+        self.pool.trim()
+    }
+}
+
+pub trait AnyParcel: Any + Send + Sync {
+    fn source(&self, len: usize) -> Source<'_>;
+}
+
+impl<B: Device> AnyParcel for Parcel<B> {
+    fn source(&self, len: usize) -> Source<'_> {
+        B::source(self.view(len))
+    }
+}

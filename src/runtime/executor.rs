@@ -1,0 +1,136 @@
+//! Running graphs across devices.
+
+use super::{
+    DEFAULT_QUEUE, Device, DeviceManager, GraphBuilder, Pending, Refused, Run, RuntimeError, State,
+    device::{Owner, Place, may_block},
+    run::Desk,
+};
+use crate::backend::BackendError;
+use std::{fmt, sync::Arc};
+
+/// Runs [`Graph`](super::Graph)s of functions across device managers, on their threads.
+///
+/// ```
+/// # use device_buddy::{backend::Host, runtime::*};
+/// # let start = |name: &str| {
+/// #     let double = Function::<Host>::new("double", |pack| {
+/// #         pack.write::<u32>("y")?[0] = 2 * pack.read::<u32>("x")?[0];
+/// #         Ok(())
+/// #     });
+/// #     let device = DeviceManager::builder(name, Host::new()).start()?;
+/// #     let double = double.input::<u32>("x", 1).output::<u32>("y", 1);
+/// #     device.add_network(Network::new("model").function(double)).map(|()| device)
+/// # };
+/// # let (left, right) = (start("left")?, start("right")?);
+/// let executor = Executor::builder().device(&left).device(&right).build()?;
+/// let graph = executor
+///     .graph("times four")
+///     .node("first", "double", ["left"])
+///     .node("second", "double", ["left", "right"])
+///     .input("x", "first", "x")
+///     .edge("first", "y", "second", "x")
+///     .output("y", "second", "y")
+///     .build()?;
+///
+/// let mut state = graph.state()?;
+/// state.write("x", &[3u32])?;
+/// let done = executor.run(state, ())?.wait();
+/// done.result?;
+/// assert_eq!(done.state.read::<u32>("y")?, [12]);
+/// # Ok::<(), RuntimeError>(())
+/// ```
+///
+/// Clones share it. It keeps its managers running, and several executors may share one.
+#[derive(Clone)]
+pub struct Executor {
+    pub(super) desk: Arc<Desk>,
+    devices: Arc<[Arc<Owner>]>,
+}
+
+/// Sets up an [`Executor`].
+#[must_use]
+pub struct ExecutorBuilder {
+    devices: Vec<Arc<Owner>>,
+    queue: usize,
+}
+
+impl ExecutorBuilder {
+    /// Adds a device. They may be of different kinds.
+    pub fn device<B: Device>(mut self, manager: &DeviceManager<B>) -> Self {
+        self.devices.push(Arc::clone(&manager.owner));
+        self
+    }
+
+    /// How many of its runs may wait for memory; by default 1,024. More are refused.
+    pub fn queue(self, runs: usize) -> Self {
+        Self { queue: runs, ..self }
+    }
+
+    /// Fails if two devices have one name.
+    pub fn build(mut self) -> Result<Executor, RuntimeError> {
+        self.devices.sort_by(|a, b| a.0.name.cmp(&b.0.name));
+        if let Some(pair) = self.devices.windows(2).find(|pair| pair[0].0.name == pair[1].0.name) {
+            return Err(RuntimeError::DuplicateName(pair[0].0.name.clone()));
+        }
+        let desk = Arc::new(Desk::new("the executor".into(), self.queue));
+        Ok(Executor { desk, devices: self.devices.into() })
+    }
+}
+
+impl Executor {
+    /// With no device yet.
+    pub fn builder() -> ExecutorBuilder {
+        ExecutorBuilder { devices: Vec::new(), queue: DEFAULT_QUEUE }
+    }
+
+    /// Starts describing a graph. `name` is for errors and `tracing` spans.
+    pub fn graph(&self, name: impl Into<Arc<str>>) -> GraphBuilder {
+        GraphBuilder::new(self.clone(), name.into())
+    }
+
+    /// Starts a run of the state's graph, or queues it until it has its memory on every device that it
+    /// needs, and returns at once. `context` is anything of the caller's, and comes back with the
+    /// result or the refusal.
+    ///
+    /// After the first error no further node starts. That error is the result, once the nodes in
+    /// flight have ended.
+    pub fn run<C>(&self, state: State, context: C) -> Result<Run<C>, Refused<C>> {
+        self.desk.submit(state, context)
+    }
+
+    /// [`DeviceManager::on_fatal_error`], for each of its devices.
+    pub fn on_fatal_error(&self, report: impl Fn(&str, &BackendError) + Send + Sync + 'static) {
+        let report = Arc::new(report);
+        self.devices.iter().for_each(|device| device.0.add_reporter(report.clone()));
+    }
+
+    /// Refuses new runs, and waits until the results of those that it has accepted are delivered.
+    /// The devices go on.
+    pub fn shutdown(&self) -> Result<(), RuntimeError> {
+        may_block().map(|()| self.shutdown_async().wait())
+    }
+
+    /// Like [`shutdown`](Self::shutdown), but returns at once.
+    pub fn shutdown_async(&self) -> Pending<()> {
+        self.desk.gate.drain()
+    }
+
+    pub(super) fn place(&self, name: &Arc<str>) -> Result<&Arc<Place>, RuntimeError> {
+        let found = self.devices.binary_search_by(|device| device.0.name.cmp(name));
+        found.map(|at| &self.devices[at].0).map_err(|_| RuntimeError::UnknownDevice(name.clone()))
+    }
+}
+
+impl fmt::Debug for Executor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Executor")
+            .field(&Vec::from_iter(self.devices.iter().map(|it| &it.0.name)))
+            .finish()
+    }
+}
+
+impl fmt::Debug for ExecutorBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ExecutorBuilder").field("queue", &self.queue).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,81 @@
+//! A graph as runs read it. Nodes, values and devices are numbers.
+
+use crate::{
+    runtime::{
+        RuntimeError,
+        device::{Place, Residence, Routine},
+        network::Port,
+        run::Desk,
+    },
+    workspace::Id,
+};
+use hashbrown::HashMap;
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+pub struct Layout {
+    pub name: Arc<str>,
+    pub desk: Arc<Desk>,
+    pub places: Vec<Arc<Place>>,
+    /// Each network that it uses, with its device.
+    pub networks: Vec<(Arc<Residence>, usize)>,
+    pub nodes: Vec<Node>,
+    pub(super) numbers: HashMap<Arc<str>, u32, ahash::RandomState>,
+    pub roots: Vec<u32>,
+    pub values: Vec<Value>,
+    /// Values that are never live together share a slot, which is one buffer on each device.
+    pub slots: usize,
+    /// The graph's own inputs and outputs, which are a state's buffers.
+    pub ports: Vec<Port>,
+    /// By id, and by whether it is an output.
+    pub(super) port_numbers: HashMap<(Id, bool), usize, ahash::RandomState>,
+}
+
+pub struct Node {
+    pub name: Arc<str>,
+    pub replicas: Vec<Replica>,
+    pub(super) turn: AtomicUsize,
+    pub parents: u32,
+    pub children: Vec<u32>,
+    /// Values, in the order of its function's ports.
+    pub inputs: Vec<u32>,
+    pub outputs: Vec<u32>,
+}
+
+pub struct Replica {
+    pub place: usize,
+    pub network: usize,
+    pub routine: Arc<Routine>,
+}
+
+pub struct Value {
+    pub size: usize,
+    pub slot: usize,
+    /// The node that makes it, or else the graph's input that it is.
+    pub maker: Result<u32, usize>,
+    /// The graph's outputs that it is.
+    pub exports: Vec<usize>,
+}
+
+impl Node {
+    /// The replica whose turn it is.
+    pub fn next_turn(&self) -> u16 {
+        match self.replicas.len() {
+            1 => 0,
+            replicas => (self.turn.fetch_add(1, Relaxed) % replicas) as u16,
+        }
+    }
+}
+
+impl Layout {
+    pub(super) fn number_of(&self, node: &str) -> Result<u32, RuntimeError> {
+        self.numbers.get(node).copied().ok_or_else(|| RuntimeError::UnknownNode(node.into()))
+    }
+
+    pub(super) fn port(&self, id: Id, is_output: bool) -> Result<usize, RuntimeError> {
+        let found = self.port_numbers.get(&(id, is_output)).copied();
+        found.ok_or_else(|| RuntimeError::UnknownPort(self.name.clone(), id))
+    }
+}

@@ -1,0 +1,238 @@
+//! Checking a graph, and turning its names into numbers.
+
+use super::{
+    layout::{Layout, Node, Replica, Value},
+    slots,
+};
+use crate::{
+    runtime::{
+        RuntimeError,
+        device::{Place, Residence, Routine},
+        network::Port,
+        run::Desk,
+    },
+    workspace::Id,
+};
+use hashbrown::HashMap;
+use std::sync::Arc;
+
+/// Sharing slots takes a bit for each pair of nodes.
+const MAX_NODES: usize = 1 << 15;
+const UNFED: u32 = u32::MAX;
+
+#[derive(Default)]
+pub(super) struct Wiring {
+    name: Arc<str>,
+    places: Vec<Arc<Place>>,
+    networks: Vec<(Arc<Residence>, usize)>,
+    nodes: Vec<Node>,
+    numbers: HashMap<Arc<str>, u32, ahash::RandomState>,
+    values: Vec<Value>,
+    ports: Vec<Port>,
+    port_numbers: HashMap<(Id, bool), usize, ahash::RandomState>,
+    input_values: HashMap<Id, u32, ahash::RandomState>,
+}
+
+/// Where `is_it` holds in `list`, after adding `new` if need be.
+fn find_or_add<T>(list: &mut Vec<T>, is_it: impl Fn(&T) -> bool, new: T) -> usize {
+    list.iter().position(is_it).unwrap_or_else(|| {
+        list.push(new);
+        list.len() - 1
+    })
+}
+
+impl Wiring {
+    pub fn new(name: Arc<str>) -> Self {
+        Self { name, ..Self::default() }
+    }
+
+    pub fn add_node(
+        &mut self,
+        name: Arc<str>,
+        found: Vec<(Arc<Place>, Arc<Routine>)>,
+    ) -> Result<(), RuntimeError> {
+        let number = self.nodes.len() as u32;
+        if self.nodes.len() == MAX_NODES || found.len() > u16::MAX.into() {
+            return Err(RuntimeError::Config(
+                "a graph has at most 32,768 nodes of 65,535 replicas",
+            ));
+        }
+        if self.numbers.insert(name.clone(), number).is_some() {
+            return Err(RuntimeError::DuplicateName(name));
+        }
+        let signature = found.first().map(|(_, routine)| routine.signature.clone());
+        let is_shared = |it: &_| found.iter().all(|(_, routine)| routine.signature == *it);
+        let signature =
+            signature.filter(is_shared).ok_or_else(|| RuntimeError::BadReplicas(name.clone()))?;
+        let replicas = Vec::from_iter(found.into_iter().map(|(place, routine)| {
+            let place = find_or_add(&mut self.places, |it| Arc::ptr_eq(it, &place), place.clone());
+            let is_its = |it: &(Arc<Residence>, _)| Arc::ptr_eq(&it.0, &routine.residence);
+            let network =
+                find_or_add(&mut self.networks, is_its, (routine.residence.clone(), place));
+            Replica { place, network, routine }
+        }));
+        let outputs =
+            signature.outputs.iter().map(|port| self.add_value(port.size, Ok(number))).collect();
+        let (inputs, turn) = (vec![UNFED; signature.inputs.len()], 0.into());
+        self.nodes.push(Node {
+            name,
+            replicas,
+            turn,
+            parents: 0,
+            children: Vec::new(),
+            inputs,
+            outputs,
+        });
+        Ok(())
+    }
+
+    fn add_value(&mut self, size: usize, maker: Result<u32, usize>) -> u32 {
+        self.values.push(Value { size, slot: 0, maker, exports: Vec::new() });
+        self.values.len() as u32 - 1
+    }
+
+    fn add_port(&mut self, port: Port, is_output: bool) -> Result<usize, RuntimeError> {
+        if self.port_numbers.insert((port.id, is_output), self.ports.len()).is_some() {
+            return Err(RuntimeError::DuplicatePort(self.name.clone(), port.id));
+        }
+        self.ports.push(port);
+        Ok(self.ports.len() - 1)
+    }
+
+    fn number_of(&self, node: &str) -> Result<usize, RuntimeError> {
+        let found = self.numbers.get(node).map(|&number| number as usize);
+        found.ok_or_else(|| RuntimeError::UnknownNode(node.into()))
+    }
+
+    /// The node's number, the port's place among its inputs or outputs, and the port's size.
+    fn find(
+        &self,
+        node: &str,
+        id: Id,
+        is_output: bool,
+    ) -> Result<(usize, usize, usize), RuntimeError> {
+        let number = self.number_of(node)?;
+        let signature = &self.nodes[number].replicas[0].routine.signature;
+        let ports = if is_output { &signature.outputs } else { &signature.inputs };
+        let at = ports.iter().position(|port| port.id == id);
+        at.map(|at| (number, at, ports[at].size))
+            .ok_or_else(|| RuntimeError::UnknownPort(node.into(), id))
+    }
+
+    fn feed(&mut self, value: u32, node: &str, port: Id) -> Result<(), RuntimeError> {
+        let ((number, at, expected), given) =
+            (self.find(node, port, false)?, self.values[value as usize].size);
+        if expected != given {
+            return Err(RuntimeError::SizeMismatch { node: node.into(), port, expected, given });
+        }
+        match std::mem::replace(&mut self.nodes[number].inputs[at], value) {
+            UNFED => Ok(()),
+            _ => Err(RuntimeError::DuplicatePort(node.into(), port)),
+        }
+    }
+
+    pub fn edge(
+        &mut self,
+        from: &str,
+        output: Id,
+        to: &str,
+        input: Id,
+    ) -> Result<(), RuntimeError> {
+        let (number, at, _) = self.find(from, output, true)?;
+        self.feed(self.nodes[number].outputs[at], to, input)?;
+        self.order(from, to)
+    }
+
+    pub fn order(&mut self, first: &str, second: &str) -> Result<(), RuntimeError> {
+        let (first, second) = (self.number_of(first)?, self.number_of(second)?);
+        self.nodes[first].children.push(second as u32);
+        Ok(())
+    }
+
+    pub fn input(&mut self, id: Id, node: &str, input: Id) -> Result<(), RuntimeError> {
+        if !self.input_values.contains_key(&id) {
+            let (.., size) = self.find(node, input, false)?;
+            let port = self.add_port(Port { id, size }, false)?;
+            let value = self.add_value(size, Err(port));
+            self.input_values.insert(id, value);
+        }
+        self.feed(self.input_values[&id], node, input)
+    }
+
+    pub fn output(&mut self, id: Id, node: &str, output: Id) -> Result<(), RuntimeError> {
+        let (number, at, size) = self.find(node, output, true)?;
+        let port = self.add_port(Port { id, size }, true)?;
+        self.values[self.nodes[number].outputs[at] as usize].exports.push(port);
+        Ok(())
+    }
+
+    pub fn finish(self, desk: &Arc<Desk>) -> Result<Layout, RuntimeError> {
+        let Self {
+            name,
+            places,
+            networks,
+            mut nodes,
+            numbers,
+            mut values,
+            ports,
+            port_numbers,
+            ..
+        } = self;
+        let mut parents = vec![Vec::new(); nodes.len()];
+        for (number, node) in nodes.iter_mut().enumerate() {
+            if let Some(at) = node.inputs.iter().position(|&value| value == UNFED) {
+                let port = node.replicas[0].routine.signature.inputs[at].id;
+                return Err(RuntimeError::Unconnected(node.name.clone(), port));
+            }
+            node.children.sort_unstable();
+            node.children.dedup();
+            node.children.iter().for_each(|&child| parents[child as usize].push(number));
+        }
+        nodes
+            .iter_mut()
+            .zip(&parents)
+            .for_each(|(node, parents)| node.parents = parents.len() as u32);
+        let roots =
+            Vec::from_iter((0..nodes.len() as u32).filter(|&at| nodes[at as usize].parents == 0));
+        let order = sorted(&nodes, &roots, &parents)?;
+        let slots = slots::assign(&nodes, &order, &parents, &mut values);
+        let desk = Arc::clone(desk);
+        Ok(Layout {
+            name,
+            desk,
+            places,
+            networks,
+            nodes,
+            numbers,
+            roots,
+            values,
+            slots,
+            ports,
+            port_numbers,
+        })
+    }
+}
+
+/// Every node after its parents.
+fn sorted(
+    nodes: &[Node],
+    roots: &[u32],
+    parents: &[Vec<usize>],
+) -> Result<Vec<usize>, RuntimeError> {
+    let mut awaited = Vec::from_iter(nodes.iter().map(|node| node.parents));
+    let (mut ready, mut order) = (roots.to_vec(), Vec::new());
+    while let Some(node) = ready.pop() {
+        order.push(node as usize);
+        for &child in &nodes[node as usize].children {
+            awaited[child as usize] -= 1;
+            ready.extend((awaited[child as usize] == 0).then_some(child));
+        }
+    }
+    let Some(mut node) = awaited.iter().position(|&count| count > 0) else { return Ok(order) };
+    // It may only come after a cycle. Going back through what is left leads into one.
+    let mut is_seen = vec![false; nodes.len()];
+    while !std::mem::replace(&mut is_seen[node], true) {
+        node = parents[node].iter().copied().find(|&parent| awaited[parent] > 0).unwrap_or(node);
+    }
+    Err(RuntimeError::Cycle(nodes[node].name.clone()))
+}

@@ -1,0 +1,115 @@
+//! A result that arrives exactly once, in the way that its receiver picks.
+
+use crate::{
+    runtime::error::contain_callback,
+    sync::{Condvar, Mutex},
+};
+use std::{
+    fmt,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, Waker},
+};
+
+/// A result that is on its way. Take it by [`wait`](Self::wait), by [`then`](Self::then), or by
+/// `.await` in any async runtime. The work goes on if this is dropped.
+#[must_use = "its result says how the work ended"]
+pub struct Pending<T>(Arc<Shared<T>>);
+
+pub struct Promise<T>(Arc<Shared<T>>);
+
+struct Shared<T> {
+    slot: Mutex<Slot<T>>,
+    arrived: Condvar,
+}
+
+enum Slot<T> {
+    Empty,
+    Blocked,
+    Waker(Waker),
+    Callback(Box<dyn FnOnce(T) + Send>),
+    Ready(T),
+}
+
+pub fn promise<T>() -> (Promise<T>, Pending<T>) {
+    let shared = Arc::new(Shared { slot: Mutex::new(Slot::Empty), arrived: Condvar::default() });
+    (Promise(Arc::clone(&shared)), Pending(shared))
+}
+
+impl<T> Promise<T> {
+    /// Never unwinds, whatever the receiver does.
+    pub fn keep(self, result: T) {
+        let mut slot = self.0.slot.lock();
+        match std::mem::replace(&mut *slot, Slot::Empty) {
+            Slot::Callback(callback) => {
+                drop(slot);
+                contain_callback(|| callback(result));
+            }
+            receiver => {
+                *slot = Slot::Ready(result);
+                drop(slot);
+                contain_callback(|| {
+                    match receiver {
+                        Slot::Waker(waker) => waker.wake(),
+                        Slot::Blocked => self.0.arrived.notify_all(),
+                        _ => {}
+                    }
+                    // With no receiver left, this drops the result.
+                    drop(self);
+                });
+            }
+        }
+    }
+}
+
+impl<T> Pending<T> {
+    pub(in crate::runtime) fn ready(result: T) -> Self {
+        let (promise, pending) = promise();
+        promise.keep(result);
+        pending
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_ready(&self) -> bool {
+        matches!(*self.0.slot.lock(), Slot::Ready(_))
+    }
+
+    /// Blocks until the result is there. A function or a callback must not, since the result may
+    /// need the very thread that it runs on.
+    pub fn wait(self) -> T {
+        let mut slot = self.0.slot.lock();
+        loop {
+            match std::mem::replace(&mut *slot, Slot::Blocked) {
+                Slot::Ready(result) => return result,
+                _ => slot = self.0.arrived.wait(slot, None),
+            }
+        }
+    }
+
+    /// Gives the result to `callback`: on a thread of the runtime, or on this one if it is there
+    /// already. Either way a panic in it is caught, and logged through `tracing`.
+    pub fn then(self, callback: impl FnOnce(T) + Send + 'static) {
+        let mut slot = self.0.slot.lock();
+        if let Slot::Ready(result) = std::mem::replace(&mut *slot, Slot::Empty) {
+            drop(slot);
+            return contain_callback(|| callback(result));
+        }
+        *slot = Slot::Callback(Box::new(callback));
+    }
+}
+
+impl<T> Future for Pending<T> {
+    type Output = T;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
+        let waker = Slot::Waker(context.waker().clone());
+        let before = std::mem::replace(&mut *self.0.slot.lock(), waker);
+        if let Slot::Ready(result) = before { Poll::Ready(result) } else { Poll::Pending }
+    }
+}
+
+impl<T> fmt::Debug for Pending<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").field("is_ready", &self.is_ready()).finish()
+    }
+}
