@@ -16,6 +16,8 @@ mod peers;
 mod pinned;
 mod processes;
 mod rig;
+#[cfg(feature = "runtime")]
+mod runtime;
 mod steps;
 mod streams;
 mod workspaces;

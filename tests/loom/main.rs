@@ -1,7 +1,7 @@
 //! The real pool under loom, which tries the interleavings of its locks and its backend calls.
 //!
 //! ```text
-//! RUSTFLAGS="--cfg loom" cargo test --release --no-default-features --test loom
+//! RUSTFLAGS="--cfg loom" cargo test --release --no-default-features --features runtime --test loom
 //! ```
 //!
 //! Descriptors, a lane's holders and every `Arc` are `std` types, so loom neither switches threads
@@ -17,6 +17,8 @@ mod handover;
 mod limits;
 mod ownership;
 mod rig;
+#[cfg(feature = "runtime")]
+mod runtime;
 mod steps;
 mod wipe;
 mod workspaces;

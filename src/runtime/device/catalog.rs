@@ -15,12 +15,14 @@ use std::sync::Arc;
 
 type ByName<T> = HashMap<Arc<str>, T, ahash::RandomState>;
 
+/// A function, and the graph that has it as its only node, and so has its pool of buffers.
+pub type Entry = (Arc<Routine>, Graph);
+
 /// A name with no value is taken by a network that is being added or evicted.
 #[derive(Default)]
 pub(super) struct Catalog {
     networks: ByName<Option<Arc<Residence>>>,
-    /// Each with the graph that has it as its only node, and so has its pool of buffers.
-    functions: ByName<Option<(Arc<Routine>, Graph)>>,
+    functions: ByName<Option<Entry>>,
 }
 
 /// A network on a device. Graphs may keep this after the eviction; it holds no memory then.
@@ -75,7 +77,7 @@ impl Catalog {
         functions.iter().for_each(|name| _ = self.functions.remove(name));
     }
 
-    pub fn publish(&mut self, residence: Arc<Residence>, functions: Vec<(Arc<Routine>, Graph)>) {
+    pub fn publish(&mut self, residence: Arc<Residence>, functions: Vec<Entry>) {
         self.networks.insert(residence.name.clone(), Some(residence));
         self.functions.extend(functions.into_iter().map(|it| (it.0.name.clone(), Some(it))));
     }
@@ -91,7 +93,7 @@ impl Catalog {
 }
 
 impl Place {
-    pub fn function(&self, name: &str) -> Result<(Arc<Routine>, Graph), RuntimeError> {
+    pub fn function(&self, name: &str) -> Result<Entry, RuntimeError> {
         let _pass = self.enter()?;
         let found = self.catalog.lock().functions.get(name).cloned().flatten();
         found.ok_or_else(|| RuntimeError::UnknownFunction(name.into()))

@@ -2,6 +2,7 @@
 
 use super::{
     Claim, Device, Job, Place, Residence, Routine, Verdict,
+    catalog::Entry,
     enqueue::{Loaded, Resident, Seat},
     hardware::Hardware,
 };
@@ -21,6 +22,8 @@ use std::sync::{
     Arc,
     atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
 };
+
+type Answer = Promise<Result<(), RuntimeError>>;
 
 /// A network that is laid out, and holds no device memory yet.
 struct Draft<B: Device> {
@@ -51,7 +54,7 @@ struct Loading<B: Device> {
     functions: Vec<Arc<str>>,
     needs: Needs,
     lent: AtomicUsize,
-    rest: Mutex<Option<(Draft<B>, Promise<Result<(), RuntimeError>>, Pass)>>,
+    rest: Mutex<Option<(Draft<B>, Answer, Pass)>>,
 }
 
 pub(super) fn add<B: Device>(
@@ -197,10 +200,7 @@ impl<B: Device> Loading<B> {
         promise.keep(outcome);
     }
 
-    fn load(
-        &self,
-        draft: Draft<B>,
-    ) -> Result<(Arc<Residence>, Vec<(Arc<Routine>, Graph)>), RuntimeError> {
+    fn load(&self, draft: Draft<B>) -> Result<(Arc<Residence>, Vec<Entry>), RuntimeError> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let (body, signatures) = draft.load(&self.hardware)?;
         let residence = Arc::new(Residence {

@@ -1,0 +1,12 @@
+//! Device managers and the executor, on `Host` and `Sim`. `tests/cuda` has them on CUDA.
+
+#![cfg(feature = "runtime")]
+
+mod admission;
+mod executor;
+mod failures;
+mod manager;
+mod random_graphs;
+mod rig;
+mod spans;
+mod switching;
