@@ -18,6 +18,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `cuda` (default) | `backend::Cuda` and `interop::cudarc`. Builds with no toolkit; the driver is loaded at run time |
+//! | `wgpu` | `backend::Wgpu` and `interop::wgpu`: Vulkan, Metal and DirectX 12, through wgpu 31 |
 //! | `allocator-api2` | Its `Allocator` trait for host pools, so that `Vec`, `Box` and `hashbrown` maps live in one |
 //! | `trace` | `trace`: recording pools; reading and replaying RMM logs and PyTorch snapshots; the planner's CSV files |
 //! | `runtime` | `runtime`: device managers, and an executor of graphs that admits runs by their memory |
@@ -27,7 +28,7 @@
 mod arena;
 pub mod backend;
 mod block;
-#[cfg(any(feature = "cuda", feature = "allocator-api2"))]
+#[cfg(any(feature = "cuda", feature = "wgpu", feature = "allocator-api2"))]
 pub mod interop;
 pub mod plan;
 mod pool;

@@ -119,7 +119,17 @@ impl<S: Store, T> Heap<S, T> {
                 None => self.find_last_resort(requested).ok_or(Miss::NoFit)?,
             }
         };
+        self.take(node, requested, size)
+    }
 
+    /// Hands out the front of a free block.
+    #[inline(always)]
+    pub(super) fn take(
+        &mut self,
+        node: u32,
+        requested: usize,
+        size: usize,
+    ) -> Result<Placed<S::Id>, Miss> {
         let (id, links, free) = self.load_free(node)?;
         let (start, tag) = (free.start, self.next_tag(free.tag.chunk(), BlockKind::Arena));
         let address = start + S::HEADER;

@@ -2,7 +2,7 @@
 
 use super::{
     bins::{Node, TAILS},
-    heap::{Heap, Miss},
+    heap::{Heap, Miss, Placed},
 };
 use crate::block::{Body, Links, Store};
 
@@ -66,11 +66,36 @@ impl<S: Store, T> Heap<S, T> {
             || self.find_last_resort(requested).is_some()
     }
 
-    /// Finds a block for an over-aligned request and cuts off the pad before it. The two halves are
-    /// free buddies until the caller takes the second, whose node this returns.
+    /// Like `alloc`, but only from fixed chunks whose data `is_allowed`. It walks past the free blocks
+    /// of the others.
+    pub fn alloc_among(
+        &mut self,
+        requested: usize,
+        align: usize,
+        is_allowed: impl Fn(&T) -> bool,
+    ) -> Result<Placed<S::Id>, Miss> {
+        let (least, cache, chunks) = (requested + S::HEADER, &self.cache, &self.chunks);
+        // A damaged block is chosen, so that it is condemned.
+        let fits = |node: &Node<S::Id>| {
+            cache.load(node.block).map_or(true, |(_, free)| {
+                free.size >= padding::<S>(free.start, align) + least
+                    && chunks[free.tag.chunk()].as_ref().is_some_and(|it| is_allowed(&it.data))
+            })
+        };
+        let node = self.bins.scan(least, usize::MAX, fits).ok_or(Miss::NoFit)?;
+        let node = self.cut_off_pad(node, requested, align)?;
+        self.take(node, requested, self.block_size(requested))
+    }
+
+    /// Finds a block for an over-aligned request.
     #[inline(never)]
     pub(super) fn find_and_align(&mut self, requested: usize, align: usize) -> Result<u32, Miss> {
         let node = self.find_aligned(requested, align).ok_or(Miss::NoFit)?;
+        self.cut_off_pad(node, requested, align)
+    }
+
+    /// The two halves are free buddies until the caller takes the second, whose node this returns.
+    fn cut_off_pad(&mut self, node: u32, requested: usize, align: usize) -> Result<u32, Miss> {
         let (id, links, free) = self.load_free(node)?;
         let pad = padding::<S>(free.start, align);
         if free.size < pad + requested + S::HEADER {

@@ -2,6 +2,7 @@
 //!
 //! [`Host`] gives CPU memory, [`Sim`] gives addresses with no memory behind them, and with the
 //! `cuda` feature `Cuda` gives GPU memory and `Pinned` page-locked host memory.
+//! With the `wgpu` feature, `Wgpu` gives GPU memory through Vulkan, Metal or DirectX 12.
 //! Implement [`Backend`] to pool anything else.
 
 #[cfg(feature = "cuda")]
@@ -14,6 +15,8 @@ mod memory;
 mod properties;
 mod sim;
 mod span;
+#[cfg(feature = "wgpu")]
+pub(crate) mod wgpu;
 
 #[cfg(feature = "cuda")]
 pub use cuda::{Cuda, CudaBuilder, CudaQueue, Pinned, Sharing};
@@ -25,6 +28,8 @@ pub use memory::{Addressable, CpuMemory, DeviceMemory, Memory, OpaqueMemory, Pin
 pub use properties::{Properties, Ranges};
 pub use sim::{Sim, SimFence, SimStats, SimStream};
 pub use span::{Region, Span};
+#[cfg(feature = "wgpu")]
+pub use wgpu::{Wgpu, WgpuChunk};
 
 /// A source of memory, and the few operations on it that a pool needs.
 ///

@@ -4,3 +4,5 @@
 mod allocator;
 #[cfg(feature = "cuda")]
 pub mod cudarc;
+#[cfg(feature = "wgpu")]
+pub mod wgpu;

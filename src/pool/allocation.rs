@@ -78,7 +78,7 @@ impl<B: Backend> Allocation<B> {
         self.block.tag != Tag::INVALID
     }
 
-    pub(super) fn handle(&self) -> Option<&B::Handle> {
+    pub(crate) fn handle(&self) -> Option<&B::Handle> {
         let handle = self.has_block().then(|| match size_of::<B::Handle>() {
             0 => NonNull::dangling(),
             _ => {

@@ -1,6 +1,7 @@
 //! The thread-safe pool and its buffers.
 
 mod allocation;
+mod apart;
 mod budget;
 mod buffer;
 mod builder;
@@ -59,7 +60,9 @@ use crate::{
     block::{Corruption, Descriptor},
 };
 pub(crate) use allocation::Allocation;
-#[cfg(feature = "cuda")]
+#[cfg(feature = "wgpu")]
+pub(crate) use apart::ChunkId;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) use buffer::equal_lengths;
 use bytemuck::Pod;
 use holder::{Holder, PoolHolder};
@@ -137,7 +140,7 @@ impl<B: Backend> Pool<B> {
     }
 
     /// Passes on a backend's answer, and lets the pool see if its device is lost.
-    #[cfg(feature = "cuda")]
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
     pub(crate) fn observe<T>(
         &self,
         outcome: Result<T, crate::backend::BackendError>,

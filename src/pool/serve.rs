@@ -2,6 +2,7 @@
 
 use super::{
     Error,
+    apart::ChunkId,
     core::{Core, Request},
     grow::{Refusal, SMALL_STEP},
     state::Grant,
@@ -25,6 +26,8 @@ pub(super) struct Want<'a, B: Backend> {
     pub is_alone: bool,
     /// It takes no free block.
     pub bypasses: bool,
+    /// Chunks that it must not lie in.
+    pub apart: &'a [ChunkId],
 }
 
 impl<B: Backend> Clone for Want<'_, B> {
@@ -37,7 +40,8 @@ impl<B: Backend> Copy for Want<'_, B> {}
 
 impl<'a, B: Backend> Want<'a, B> {
     pub fn plain(lane: &'a Lane<B>, request: Request, side: Side) -> Self {
-        Self { request, source: lane, home: lane, side, is_alone: false, bypasses: false }
+        let (source, home) = (lane, lane);
+        Self { request, source, home, side, is_alone: false, bypasses: false, apart: &[] }
     }
 }
 
@@ -45,12 +49,26 @@ impl<B: Backend> Core<B> {
     #[cold]
     #[inline(never)]
     pub fn serve(&self, lane: &Lane<B>, request: Request) -> Result<Grant<B>, Error> {
-        let lane = lane.pool.local().map_or(lane, |local| local.redirected(lane));
-        self.check_poison()?;
-        self.conclude(self.serve_quietly(lane, request))
+        self.serve_apart(lane, request, &[])
     }
 
-    fn serve_quietly(&self, lane: &Lane<B>, request: Request) -> Result<Grant<B>, Error> {
+    pub fn serve_apart(
+        &self,
+        lane: &Lane<B>,
+        request: Request,
+        apart: &[ChunkId],
+    ) -> Result<Grant<B>, Error> {
+        let lane = lane.pool.local().map_or(lane, |local| local.redirected(lane));
+        self.check_poison()?;
+        self.conclude(self.serve_quietly(lane, request, apart))
+    }
+
+    fn serve_quietly(
+        &self,
+        lane: &Lane<B>,
+        request: Request,
+        apart: &[ChunkId],
+    ) -> Result<Grant<B>, Error> {
         let backend = &self.source.backend;
         let (local, mut state) = (lane.pool.local(), self.state.lock());
         local.as_ref().inspect(|local| local.settle(&mut state));
@@ -58,7 +76,8 @@ impl<B: Backend> Core<B> {
         let (small_side, has_returning) = (state.small_side, state.has_returning);
         drop(state);
 
-        let mut want = Want::plain(lane, request, if is_small { small_side } else { Side::Main });
+        let side = if is_small { small_side } else { Side::Main };
+        let mut want = Want { apart, ..Want::plain(lane, request, side) };
         if let Role::Private { parent, .. } = &lane.role {
             if lane.graph().is_none() {
                 return Err(Error::CaptureEnded);
@@ -153,7 +172,13 @@ impl<B: Backend> Core<B> {
         }
         state.heap.enter(want.source.heap_lane(want.side));
         loop {
-            match state.heap.alloc(size, align) {
+            let placed = match want.apart {
+                [] => state.heap.alloc(size, align),
+                apart => state
+                    .heap
+                    .alloc_among(size, align, |chunk| !apart.iter().any(|id| id.names(chunk))),
+            };
+            match placed {
                 Ok(placed) => return Ok(Some(state.grant(want.home, placed, want.request))),
                 Err(Miss::NoFit) => return Ok(None),
                 Err(Miss::Corrupt(_)) => continue,

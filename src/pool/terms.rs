@@ -1,8 +1,8 @@
-//! What a handle adds to its allocations: a label, a budget, patience, or checks.
+//! What a handle adds to its allocations: a label, a budget, patience, chunks to avoid, or checks.
 
 use super::{
-    Error, Pool, allocation::Allocation, budget::Account, core::Request, notes::Note, state::Grant,
-    steps::Watch,
+    Error, Pool, allocation::Allocation, apart::ChunkId, budget::Account, core::Request,
+    notes::Note, state::Grant, steps::Watch,
 };
 use crate::{arena::MAX_REQUEST, backend::Backend, block::Site};
 use std::{mem::ManuallyDrop, sync::Arc, time::Duration};
@@ -12,6 +12,7 @@ pub(super) struct Terms {
     pub label: Option<Arc<str>>,
     pub budget: Option<Arc<Account>>,
     pub patience: Option<Duration>,
+    pub apart: Vec<ChunkId>,
 }
 
 impl<B: Backend> Pool<B> {
@@ -66,7 +67,14 @@ impl<B: Backend> Pool<B> {
         if is_noted || watch.is_some() {
             self.persist(|| self.grant_noted(request, watch.as_ref()))
         } else {
-            self.persist(|| core.alloc(&self.lane, request))
+            self.persist(|| self.grant_plainly(request))
+        }
+    }
+
+    fn grant_plainly(&self, request: Request) -> Result<Grant<B>, Error> {
+        match self.terms.as_ref().map_or(&[][..], |terms| &terms.apart) {
+            [] => self.core().alloc(&self.lane, request),
+            apart => self.core().serve_apart(&self.lane, request, apart),
         }
     }
 
@@ -74,7 +82,7 @@ impl<B: Backend> Pool<B> {
         let core = self.core();
         let (front, padded) = core.with_red_zones(request)?;
         let charge = core.charge(self.budget_account(), request.size)?;
-        let granted = core.alloc(&self.lane, padded).map_err(|mut error| {
+        let granted = self.grant_plainly(padded).map_err(|mut error| {
             if let Error::OutOfMemory(report) = &mut error {
                 report.requested = request.size;
             }

@@ -5,6 +5,9 @@
 
 #[macro_use]
 mod rig;
+#[cfg(feature = "wgpu")]
+#[path = "../wgpu/adapter.rs"]
+mod adapter;
 mod handles;
 mod probe;
 

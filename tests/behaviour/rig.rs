@@ -26,11 +26,19 @@ macro_rules! on_every_backend {
             fn handles() {
                 crate::rig::run(|| crate::handles::Handles, Chunks, super::$test);
             }
+
+            #[test]
+            #[cfg(feature = "wgpu")]
+            fn wgpu() {
+                if crate::adapter::backend().is_some() {
+                    crate::rig::run(|| crate::adapter::backend().unwrap(), Chunks, super::$test);
+                }
+            }
         }
     )+};
 }
 
-/// The same, without the backend whose memory has no addresses.
+/// The same, without the backends whose memory has no addresses.
 macro_rules! on_addressable_backends {
     (@tests $test:ident) => {
         use device_buddy::{Growth::{Chunks, Range}, backend::{Host, Sim}};

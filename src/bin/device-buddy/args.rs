@@ -108,6 +108,8 @@ pub enum BackendName {
     Host,
     /// CUDA device 0
     Cuda,
+    /// The fastest adapter that wgpu finds
+    Wgpu,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

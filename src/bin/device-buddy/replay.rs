@@ -45,6 +45,14 @@ pub fn run(args: &ReplayArgs) -> Result<Status, Failure> {
         }
         #[cfg(not(feature = "cuda"))]
         BackendName::Cuda => Err(Failure::usage("this build does not have the `cuda` feature")),
+        #[cfg(feature = "wgpu")]
+        BackendName::Wgpu => {
+            let wgpu = device_buddy::backend::Wgpu::open().map_err(Failure::usage)?;
+            _ = writeln!(std::io::stderr(), "adapter: {wgpu}");
+            replay_all(args, || Ok(wgpu.clone()), |_| Ok(()))
+        }
+        #[cfg(not(feature = "wgpu"))]
+        BackendName::Wgpu => Err(Failure::usage("this build does not have the `wgpu` feature")),
     }
 }
 

@@ -18,7 +18,7 @@ mod uninit;
 mod view;
 
 pub(crate) use extent::Extent;
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) use extent::equal_lengths;
 pub use growable::Growable;
 pub(crate) use guest::{Ends, Guest};

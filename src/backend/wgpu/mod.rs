@@ -1,0 +1,138 @@
+//! GPU memory through wgpu: each chunk is a `wgpu::Buffer`.
+
+mod commands;
+mod gpu;
+mod open;
+mod splice;
+mod transfers;
+
+pub(crate) use commands::{Commands, Place, WORD};
+pub(crate) use gpu::Gpu;
+
+use super::{Backend, BackendError, OpaqueMemory, Properties, Region, Span};
+use std::{fmt, sync::Arc};
+
+/// Memory of a wgpu device, on Vulkan, Metal or DirectX 12.
+///
+/// ```no_run
+/// use device_buddy::{Pool, backend::Wgpu};
+///
+/// let pool = Pool::builder(Wgpu::open()?).build()?; // an error, not a panic, with no adapter
+/// let x = pool.alloc_from_slice(&[1.0f32, 2.0])?;
+/// assert_eq!(x.read_to_vec()?, [1.0, 2.0]);
+/// # Ok::<(), device_buddy::Error>(())
+/// ```
+///
+/// Shaders reach its buffers through a [`CommandScope`](crate::interop::wgpu::CommandScope). A buffer's
+/// own fills and copies are submitted at once. Clones share the device, and `Display` names the adapter.
+#[derive(Clone)]
+pub struct Wgpu {
+    pub(crate) gpu: Arc<Gpu>,
+    usages: wgpu::BufferUsages,
+}
+
+/// The `wgpu::Buffer` that a buffer lies in. Two buffers share one if their
+/// [`handle`](crate::Buffer::handle)s are equal.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct WgpuChunk(pub(crate) wgpu::Buffer);
+
+impl<'a> From<&Span<'a, Wgpu>> for Place<'a> {
+    fn from(span: &Span<'a, Wgpu>) -> Self {
+        Self { buffer: &span.handle.0, offset: span.address as u64 }
+    }
+}
+
+// SAFETY: each region is a buffer of its own. There is one queue, whose work runs in order, and every
+// fill and copy has been submitted when its method returns. `Gpu::guard` stops wgpu's panics.
+unsafe impl Backend for Wgpu {
+    type Memory = OpaqueMemory;
+    type Handle = WgpuChunk;
+    type Stream = ();
+    type Fence = Fence;
+    type Usage = ();
+
+    fn properties(&self) -> Properties {
+        let limits = &self.gpu.limits;
+        let alignment = (limits.min_storage_buffer_offset_alignment)
+            .max(limits.min_uniform_buffer_offset_alignment)
+            .max(256);
+        let max_chunk = usize::try_from(limits.max_buffer_size).unwrap_or(usize::MAX);
+        Properties { max_chunk, ..Properties::new(alignment as usize) }
+    }
+
+    fn allocate(&self, size: usize) -> Result<Region<WgpuChunk>, BackendError> {
+        if size as u64 > self.gpu.limits.max_buffer_size {
+            return Err(BackendError::OutOfMemory);
+        }
+        let buffer = self.gpu.create_buffer("device-buddy chunk", size as u64, self.usages)?;
+        // A lost device makes invalid buffers and reports nothing.
+        self.gpu.submit(None)?;
+        Ok(Region::new(0, size, WgpuChunk(buffer)))
+    }
+
+    unsafe fn release(&self, region: &Region<WgpuChunk>) -> Result<(), BackendError> {
+        // A drop would leave the memory to any bind group that is still around.
+        self.gpu.guard("Buffer::destroy", || region.handle.0.destroy())
+    }
+
+    unsafe fn zero(&self, target: Span<'_, Self>) -> Result<(), BackendError> {
+        self.gpu.run(|commands| commands.zero((&target).into(), target.size as u64)).map(drop)
+    }
+
+    unsafe fn fill(&self, target: Span<'_, Self>, value: u8) -> Result<(), BackendError> {
+        self.gpu.fill((&target).into(), target.size as u64, value)
+    }
+
+    unsafe fn write(&self, target: Span<'_, Self>, source: &[u8]) -> Result<(), BackendError> {
+        self.gpu.write((&target).into(), source)
+    }
+
+    unsafe fn read(&self, source: Span<'_, Self>, target: &mut [u8]) -> Result<(), BackendError> {
+        self.gpu.read((&source).into(), target)
+    }
+
+    unsafe fn copy(
+        &self,
+        target: Span<'_, Self>,
+        source: Span<'_, Self>,
+    ) -> Result<(), BackendError> {
+        let (to, from, size) = ((&target).into(), (&source).into(), target.size as u64);
+        if source.backend.gpu.device == self.gpu.device {
+            self.gpu.run(|commands| commands.copy(to, from, size)).map(drop)
+        } else {
+            self.gpu.copy_from_device(to, &source.backend.gpu, from, size)
+        }
+    }
+
+    fn home_stream(&self) {}
+
+    fn fence(&self, (): &()) -> Result<Option<Fence>, BackendError> {
+        if self.gpu.is_idle()? { Ok(None) } else { Ok(Some(Fence(self.gpu.submit(None)?))) }
+    }
+
+    fn has_passed(&self, fence: &Fence) -> Result<bool, BackendError> {
+        self.gpu.has_ended(&fence.0)
+    }
+
+    fn wait(&self, fence: &Fence) -> Result<(), BackendError> {
+        self.gpu.wait(&fence.0)
+    }
+}
+
+/// A point on the device's queue.
+#[derive(Debug)]
+pub struct Fence(wgpu::SubmissionIndex);
+
+impl fmt::Display for Wgpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let wgpu::AdapterInfo { name, backend, device_type, .. } = self.gpu.device.adapter_info();
+        let kind = if device_type == wgpu::DeviceType::Cpu { ", a software adapter" } else { "" };
+        write!(f, "{name} on {backend:?}{kind}")
+    }
+}
+
+impl fmt::Debug for Wgpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Wgpu({self})")
+    }
+}

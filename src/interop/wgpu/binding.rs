@@ -1,0 +1,46 @@
+//! The name of some bytes within one command scope.
+
+use crate::{Error, pool::Extent};
+use std::{fmt, ops::RangeBounds};
+
+/// Bytes that a [`CommandScope`](super::CommandScope) retains, read-only or writable. It means nothing
+/// to any other scope.
+#[derive(Clone, Copy)]
+pub struct Binding {
+    pub(super) scope: u64,
+    /// Its index among the scope's chunks. An empty buffer is in none.
+    pub(super) chunk: Option<usize>,
+    pub(super) bytes: Extent<u8>,
+    pub(super) is_writable: bool,
+}
+
+impl Binding {
+    /// The size in bytes.
+    pub fn size(self) -> usize {
+        self.bytes.len
+    }
+
+    /// A range of its bytes.
+    pub fn part(self, bytes: impl RangeBounds<usize>) -> Result<Self, Error> {
+        Ok(Self { bytes: self.bytes.part(bytes)?, ..self })
+    }
+
+    /// The same bytes, for a shader that only reads them: one dispatch's output as the next one's input.
+    #[must_use]
+    pub fn read_only(self) -> Self {
+        Self { is_writable: false, ..self }
+    }
+
+    pub(super) fn overlaps(self, other: Self) -> bool {
+        let (a, b) = (self.bytes, other.bytes);
+        self.chunk == other.chunk
+            && a.address.max(b.address) < (a.address + a.len).min(b.address + b.len)
+    }
+}
+
+impl fmt::Debug for Binding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let access = if self.is_writable { "writable" } else { "read-only" };
+        write!(f, "Binding({} {access} bytes at {:#x})", self.bytes.len, self.bytes.address)
+    }
+}

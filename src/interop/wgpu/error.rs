@@ -1,0 +1,80 @@
+//! What a command scope refuses.
+
+use crate::{Error, backend::BackendError};
+
+/// Why a call on a [`CommandScope`](super::CommandScope) failed. An `index` is a place in the call's
+/// bindings.
+///
+/// Nothing of the call is recorded. The scope can go on, unless wgpu itself failed in a fill or a copy;
+/// then `submit` fails too.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ScopeError {
+    /// The buffer's pool is on another device.
+    #[error("the buffer belongs to another device")]
+    OtherDevice,
+    /// The binding came from another scope, which is the one that retains its buffer.
+    #[error("the binding belongs to another command scope")]
+    OtherScope,
+    /// The target of a fill or a copy is read-only.
+    #[error("the target is read-only")]
+    ReadOnly,
+    /// Two bindings share bytes, and one of them is written.
+    #[error("two bindings overlap, and one is written")]
+    Overlap,
+    /// wgpu lets no dispatch have one `wgpu::Buffer` both read-only and writable.
+    #[error(
+        "binding {read} is read-only and binding {written} is writable, but they share a chunk: \
+         use `Pool::apart_from` or `CommandScope::staged`"
+    )]
+    #[non_exhaustive]
+    SharedChunk {
+        /// The index of the read-only one.
+        read: usize,
+        /// The index of the writable one.
+        written: usize,
+    },
+    /// wgpu binds no empty range.
+    #[error("binding {index} is empty")]
+    #[non_exhaustive]
+    Empty {
+        /// Which one.
+        index: usize,
+    },
+    /// A binding starts at a multiple of the device's offset alignment, and has whole 4-byte words.
+    #[error(
+        "binding {index} has {size} bytes at offset {offset}, but needs a multiple of 4 at a \
+         multiple of {alignment}"
+    )]
+    #[non_exhaustive]
+    Unaligned {
+        /// Which one.
+        index: usize,
+        /// Where it starts in its chunk.
+        offset: usize,
+        /// Its bytes.
+        size: usize,
+        /// The device's offset alignment.
+        alignment: usize,
+    },
+    /// The binding is larger than the device allows. Bind it in [parts](super::Binding::part).
+    #[error("binding {index} has {size} bytes, but the device binds at most {limit}")]
+    #[non_exhaustive]
+    TooLarge {
+        /// Which one.
+        index: usize,
+        /// Its bytes.
+        size: usize,
+        /// The device's largest binding.
+        limit: u64,
+    },
+    /// The pool or wgpu failed. wgpu's validation errors come as [`BackendError::Other`].
+    #[error(transparent)]
+    Pool(#[from] Error),
+}
+
+impl From<BackendError> for ScopeError {
+    fn from(error: BackendError) -> Self {
+        Self::Pool(error.into())
+    }
+}
