@@ -1,0 +1,15 @@
+//! The wgpu backend on a real adapter: hardware if there is any, or else Mesa's software Vulkan.
+
+#![cfg(feature = "wgpu")]
+#[macro_use]
+mod rig;
+mod adapter;
+
+mod bytes;
+#[cfg(feature = "cli")]
+mod cli;
+mod failures;
+mod pool;
+mod rules;
+mod scopes;
+mod workspaces;
