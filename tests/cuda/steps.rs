@@ -59,3 +59,33 @@ fn a_slot_that_another_stream_reads_is_not_overwritten_early() -> Outcome {
     assert_all(&sum, 10.0);
     Ok(())
 }
+
+#[test]
+fn graphs_of_one_pool_share_the_region_and_keep_it_until_the_last_is_gone() -> Outcome {
+    let Some(_gpu) = Gpu::acquire() else { return Ok(()) };
+    let pool = pool_on(&context().new_stream()?);
+    let (saxpy, x) = (Saxpy::load(pool.stream().context()), filled(&pool, 1.0));
+    let (mut y, mut steps) = (filled(&pool, 0.0), Steps::new(&pool)?);
+    step(steps.begin()?, &saxpy, &x, &mut y)?;
+    let (handle, shared) = (steps.begin()?.clone(), pool.graph_pool()?);
+    // SAFETY: the buffer is used only by the second graph, and no other thread has the stream.
+    let (first, mut passed) = unsafe { shared.capture(|_| handle.alloc_zeroed::<f32>(LEN)) }?;
+    let record = |_: &_| {
+        saxpy.add(pool.stream(), &x, &mut passed)?;
+        drop(passed);
+        step(&handle, &saxpy, &x, &mut y)
+    };
+    // SAFETY: as above.
+    let (mut second, _) = unsafe { shared.capture(record) }?;
+    drop((first, shared));
+    let bystander = filled(steps.begin()?, 7.0);
+    // SAFETY: no buffer is borrowed, and the module is loaded.
+    unsafe { second.launch() }?;
+    assert_all(&bystander, 7.0);
+    assert_eq!(steps.stats().served, 3);
+
+    drop(second);
+    step(steps.begin()?, &saxpy, &x, &mut y)?;
+    assert_eq!(steps.stats().served, 6);
+    Ok(())
+}

@@ -53,7 +53,8 @@ impl Pool<Cuda> {
     /// Memory for several graphs on this handle's stream to share.
     pub fn graph_pool(&self) -> Result<GraphPool, Error> {
         let parent = self.resolved()?;
-        Ok(GraphPool(parent.private(parent.queue().for_graph_pool())))
+        let pool = parent.private(parent.queue().for_graph_pool());
+        Ok(GraphPool { pool, shared: Arc::default() })
     }
 }
 
@@ -65,7 +66,11 @@ impl Pool<Cuda> {
 ///
 /// Its memory goes back to the pool once it, its clones and its graphs are dropped.
 #[derive(Clone, Debug)]
-pub struct GraphPool(Pool<Cuda>);
+pub struct GraphPool {
+    pool: Pool<Cuda>,
+    /// Keeps what any of its graphs may use, as the region of a planned step.
+    shared: Arc<Keeper>,
+}
 
 impl GraphPool {
     /// Like [`Pool::capture`], in this pool.
@@ -78,13 +83,13 @@ impl GraphPool {
         record: impl FnOnce(&Capture) -> Result<R, E>,
     ) -> Result<(Graph, R), E> {
         let retained = Arc::default();
-        let launches = Arc::new(self.0.observe(Launches::new(self.0.queue(), &retained))?);
-        let recording = self.0.observe(Recording::begin(&launches))?;
-        let capture = Capture { pool: self.0.clone(), launches };
-        let result = self.0.while_capturing(&retained, || record(&capture))?;
-        let executable = self.0.observe(recording.finish())?;
-        let Capture { pool, launches } = capture;
-        Ok((Graph { executable, launches, _retained: retained, pool }, result))
+        let launches = Arc::new(self.pool.observe(Launches::new(self.pool.queue(), &retained))?);
+        let recording = self.pool.observe(Recording::begin(&launches))?;
+        let capture = Capture { pool: self.pool.clone(), launches };
+        let result = self.pool.while_capturing(&self.shared, || record(&capture))?;
+        let executable = self.pool.observe(recording.finish())?;
+        let launches = capture.launches;
+        Ok((Graph { executable, launches, _retained: retained, home: self.clone() }, result))
     }
 }
 
@@ -130,7 +135,7 @@ pub struct Graph {
     executable: Executable,
     launches: Arc<Launches>,
     _retained: Arc<Keeper>,
-    pool: Pool<Cuda>,
+    home: GraphPool,
 }
 
 impl Graph {
@@ -146,11 +151,11 @@ impl Graph {
     /// - Whatever else the work uses is still there: modules, and memory that is not a pool's.
     pub unsafe fn launch(&mut self) -> Result<(), Error> {
         // SAFETY: `self` keeps the pooled memory, and the rest is the caller's promise.
-        self.pool.observe(unsafe { self.executable.launch(&self.launches) })
+        self.home.pool.observe(unsafe { self.executable.launch(&self.launches) })
     }
 
     /// The stream that it is launched on.
     pub fn stream(&self) -> &Arc<CudaStream> {
-        self.pool.stream()
+        self.home.pool.stream()
     }
 }

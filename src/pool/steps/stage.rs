@@ -37,7 +37,7 @@ pub(super) struct Scene<B: Backend> {
     is_serving: bool,
     /// Live buffers, and a graph.
     tenants: usize,
-    /// The graph whose launches use the region. No other buffer is safe there while it exists.
+    /// The pool of graphs whose launches use the region. No other buffer is safe there while it exists.
     graph: Option<Weak<Keeper>>,
     /// Some work on the region could not be ordered.
     is_spoilt: bool,
@@ -54,7 +54,7 @@ pub(super) struct Region<B: Backend> {
     pub tag: Tag,
 }
 
-/// A graph's hold on the region.
+/// The hold of a pool of graphs on the region. They use each other's buffers without keeping them.
 struct Lease<B: Backend>(Arc<Stage<B>>);
 
 impl<B: Backend> Drop for Lease<B> {

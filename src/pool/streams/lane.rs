@@ -41,7 +41,7 @@ pub(in crate::pool) enum Role<B: Backend> {
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     Private {
         parent: Arc<Lane<B>>,
-        /// That of the graph that is being captured.
+        /// During a capture: the one that all of the lane's graphs share.
         keeper: Mutex<Option<Arc<Keeper>>>,
     },
 }
@@ -81,7 +81,7 @@ impl<B: Backend> Lane<B> {
         matches!(self.role, Role::Private { .. })
     }
 
-    /// The keeper of the graph that is being captured with this lane.
+    /// The keeper that this lane's graphs share, while one is being captured.
     pub fn graph(&self) -> Option<Arc<Keeper>> {
         match &self.role {
             Role::Private { keeper, .. } => keeper.lock().clone(),
