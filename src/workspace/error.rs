@@ -78,7 +78,8 @@ pub enum Refusal {
     /// An input, or a persistent slot in a run, was asked for writing.
     #[error("is read-only")]
     ReadOnly,
-    /// It has been handed out in this step, and one of the two views would be writable.
+    /// It has been handed out in this step, and one of the two views would be writable. For an inner
+    /// operator: another is running in its room.
     #[error("has been handed out already in this step")]
     Borrowed,
     /// Two things have this id.

@@ -102,7 +102,7 @@ impl<B: Backend> Workspace<B> {
         if !self.pool.is_same_pool(lease.pool()) {
             return Err(WorkspaceError::ForeignPool);
         }
-        let room = lease.occupy(self.node.name(), self.shape(Lifetime::Temporary))?;
+        let (passing, _turn) = lease.occupy(self.node.name(), self.shape(Lifetime::Temporary))?;
         let kept = loop {
             match self.persistent_on(lease.stream())? {
                 Some(kept) => break kept,
@@ -111,9 +111,7 @@ impl<B: Backend> Workspace<B> {
         };
         let (node, phase, pool, persistent) = (&self.node, Phase::Run, lease.pool(), kept.view());
         // SAFETY: the room is this run's, `args` is borrowed exclusively, and the preparation is over.
-        unsafe {
-            Call { node, phase, pool, persistent, passing: room.bytes, args, outer: None }.make()
-        }
+        unsafe { Call { node, phase, pool, persistent, passing, args, outer: None }.make() }
     }
 
     pub(super) fn shape(&self, lifetime: Lifetime) -> Shape {

@@ -8,8 +8,9 @@ use crate::{
 };
 use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
 
-/// The planner stops sooner once it has proven a plan best.
 const PLANNING_TIME: Duration = Duration::from_millis(250);
+/// The planner stops sooner once a plan is proven best, or is this close to the lower bound.
+const TOLERANCE: f64 = 0.001;
 
 /// The size and alignment of a piece of memory. Neither exceeds `MAX_REQUEST`, so sums of two fit.
 #[derive(Clone, Copy, Debug)]
@@ -162,7 +163,7 @@ fn plan(
             .aligned(shape.align)
     };
     let items: Vec<Item> = pieces.iter().map(item).collect();
-    let plan = Planner::new().timeout(PLANNING_TIME).plan(&items)?;
+    let plan = Planner::new().tolerance(TOLERANCE).timeout(PLANNING_TIME).plan(&items)?;
     let align = pieces.iter().map(|(_, shape)| shape.align).max().unwrap_or(1);
     Ok((plan.offsets().to_vec(), Shape::checked(plan.height(), align)?))
 }

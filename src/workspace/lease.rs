@@ -3,14 +3,14 @@
 use super::{
     Id, Manager, Refusal, WorkspaceError,
     layout::Shape,
-    stage::{Access, Stage},
+    stage::{Access, Stage, Turn},
 };
 use crate::{
     Pod, Pool, View, ViewMut,
     backend::{Backend, Host},
     pool::Guest,
 };
-use std::{cell::Cell, fmt, sync::Arc};
+use std::{fmt, sync::Arc};
 
 /// A region of a [`Manager`], in which [workspaces run](super::Workspace::run) one at a time. It goes
 /// back on drop, which does not wait for the device.
@@ -31,19 +31,6 @@ pub struct Lease<B: Backend = Host> {
     /// The one queue that `pool` meant when the region was acquired.
     stream: Pool<B>,
     stage: Stage,
-    is_occupied: Cell<bool>,
-}
-
-/// The bytes that one operator has to itself, until this is dropped.
-pub(super) struct Occupied<'a, B: Backend> {
-    pub bytes: View<'a, u8, B>,
-    is_occupied: &'a Cell<bool>,
-}
-
-impl<B: Backend> Drop for Occupied<'_, B> {
-    fn drop(&mut self) {
-        self.is_occupied.set(false);
-    }
 }
 
 impl<B: Backend> Lease<B> {
@@ -54,8 +41,7 @@ impl<B: Backend> Lease<B> {
         pool: Pool<B>,
         stream: Pool<B>,
     ) -> Result<Self, WorkspaceError> {
-        let (region, stage, is_occupied) = (Some(region), Stage::new(), Cell::new(false));
-        let mut lease = Self { region, manager, pool, stream, stage, is_occupied };
+        let mut lease = Self { region: Some(region), manager, pool, stream, stage: Stage::new() };
         if let Some(region) = lease.region.as_mut().filter(|region| !region.is_on(&lease.stream)) {
             region.move_to(&lease.stream)?;
         }
@@ -94,21 +80,19 @@ impl<B: Backend> Lease<B> {
         &self.stream
     }
 
+    /// The bytes that one operator has to itself, for as long as the turn lasts.
     pub(super) fn occupy(
         &self,
         operator: &Arc<str>,
         shape: Shape,
-    ) -> Result<Occupied<'_, B>, WorkspaceError> {
+    ) -> Result<(View<'_, u8, B>, Turn<'_>), WorkspaceError> {
         let step = self.stage.step();
         let room =
             if shape.size == 0 { Some(0..0) } else { self.manager.layout().room(step, shape) };
-        // An operator can reach the lease that it runs in through a thread-local.
-        let Some(room) = room.filter(|_| !self.is_occupied.get()) else {
+        let Some((room, turn)) = room.zip(self.stage.take_turn()) else {
             return Err(WorkspaceError::NoRoom { operator: Arc::clone(operator), step });
         };
-        let bytes = self.bytes().view(room)?;
-        self.is_occupied.set(true);
-        Ok(Occupied { bytes, is_occupied: &self.is_occupied })
+        Ok((self.bytes().view(room)?, turn))
     }
 
     fn bytes(&self) -> View<'_, u8, B> {

@@ -125,8 +125,8 @@ impl<B: Backend> Pack<'_, B> {
         let room = (self.call.phase == Phase::Run && inner.steps.contains(&step))
             .then(|| node.layout.room(step, inner.node.layout.temporary));
         let room = room.flatten().ok_or_else(|| self.refusal(Refusal::NotLive, id))?;
-        // SAFETY: the room is clear of this step's slots. No second operator runs in it meanwhile,
-        // since a pack stays on its thread and the inner operator cannot reach this one.
+        let _turn = self.stage.take_turn().ok_or_else(|| self.refusal(Refusal::Borrowed, id))?;
+        // SAFETY: the room is clear of this step's slots, and no second operator runs in it meanwhile.
         unsafe { self.call_of(inner, room, args)?.make() }
     }
 

@@ -1,7 +1,7 @@
 //! The step that a pack or a lease is in, and what it has handed out in that step.
 
 use super::{Refusal, layout::Placed};
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 /// Up to this many slots and arguments need no heap.
 const INLINE: usize = 64;
@@ -18,6 +18,16 @@ pub(super) enum Access {
 pub(super) struct Stage {
     step: usize,
     loans: RefCell<Loans>,
+    is_occupied: Cell<bool>,
+}
+
+/// An operator has the step's room to itself, until this is dropped.
+pub(super) struct Turn<'a>(&'a Cell<bool>);
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.set(false);
+    }
 }
 
 #[derive(Debug)]
@@ -28,7 +38,13 @@ struct Loans {
 
 impl Stage {
     pub fn new() -> Self {
-        Self { step: 0, loans: RefCell::new(Loans { first: [None; INLINE], rest: Vec::new() }) }
+        let loans = RefCell::new(Loans { first: [None; INLINE], rest: Vec::new() });
+        Self { step: 0, loans, is_occupied: Cell::new(false) }
+    }
+
+    /// `None` while another operator runs, which can reach the stage's owner through a thread-local.
+    pub fn take_turn(&self) -> Option<Turn<'_>> {
+        (!self.is_occupied.replace(true)).then(|| Turn(&self.is_occupied))
     }
 
     pub fn step(&self) -> usize {

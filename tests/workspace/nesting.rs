@@ -5,7 +5,7 @@ use device_buddy::{
     backend::Host,
     workspace::{Lifetime::*, Refusal::*, *},
 };
-use std::ops::Range;
+use std::{cell::Cell, ops::Range, ptr};
 
 const LEN: usize = 1024;
 
@@ -234,4 +234,30 @@ fn in_random_trees_live_slots_are_aligned_apart_and_intact() {
         run_once(&pool, &op, &mut [Arg::value("live", &Vec::<(usize, usize)>::new())]).unwrap();
     }
     assert_eq!(pool.check(), Ok(()));
+}
+
+/// Crates for scoped thread-locals offer this safely.
+#[test]
+fn an_inner_operator_that_reaches_the_outer_pack_cannot_run_another_in_its_own_room() {
+    thread_local!(static OUTER: Cell<*const ()> = const { Cell::new(ptr::null()) });
+    let with_room = || Op::new(|| Declaration::new().slot("t", Slot::temporary::<u8>(LEN)));
+    let reaching = move |_: &mut Pack<'_>| {
+        // SAFETY: the outer operator is waiting for this one, and has lent its pack for that long.
+        let outer = unsafe { &*OUTER.get().cast::<Pack<'_>>() };
+        assert_eq!(refusal(outer.run("second", &mut [])), Borrowed);
+        Ok(())
+    };
+    let op = Op::new(move || {
+        Declaration::new()
+            .nest("first", Inner::new(with_room().running(reaching)))
+            .nest("second", Inner::new(with_room()))
+    });
+    let op = op.running(|pack| {
+        let pack = &*pack;
+        OUTER.set(ptr::from_ref(pack).cast());
+        pack.run("first", &mut [])?;
+        Ok(pack.run("second", &mut [])?)
+    });
+    let pool = pool(Host::new());
+    run_once(&pool, &op.on(&pool), &mut []).unwrap();
 }
