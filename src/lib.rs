@@ -65,5 +65,9 @@ struct Readme;
 struct Planning;
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/steps.md")]
+struct PlannedSteps;
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/workspaces.md")]
 struct Workspaces;

@@ -343,3 +343,21 @@ fn a_planned_replay_fits_where_the_ordinary_one_leaves_a_gap() {
     }
     assert_eq!(folder.replay("gap.csv --planned --limit 70MiB").code, Some(1));
 }
+
+#[test]
+fn a_planned_replay_gives_all_streams_one_region_and_finds_its_least_limit() {
+    let folder = Folder::new("planned-streams");
+    let turn = |stream| format!("allocate,1,41943040,{stream}\nfree,1,41943040,{stream}\n");
+    let rows = ["0x10", "0", "0x20"].map(turn).concat();
+    folder.write("turns.csv", format!("Action,Pointer,Size,Stream\nallocate,2,256,0\n{rows}"));
+    let least = 40 * MIB + 256;
+    for growth in ["range", "chunks"] {
+        let arguments = format!("turns.csv --planned --json --verify --growth {growth}");
+        let found = folder.replay(&format!("{arguments} --min-limit")).objects().remove(0);
+        let found = found["min_limit_bytes"].as_u64().unwrap() as usize;
+        assert!((least..least + 1024).contains(&found), "{growth}: {found}");
+        assert_eq!(folder.replay(&format!("{arguments} --limit {found}")).code, Some(0));
+        let refused = folder.replay(&format!("{arguments} --limit {}", least - 1));
+        assert!(refused.stderr.contains("line 3: out of memory"), "{refused:?}");
+    }
+}

@@ -17,7 +17,7 @@ use crate::{
     block::Site,
     sync::{BriefLock, Mutex},
 };
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 /// A size and an alignment, each from 1 to `MAX_REQUEST`; the alignment is a power of two.
 #[derive(Clone, Copy)]
@@ -40,6 +40,8 @@ pub(super) struct Core<B: Backend> {
     /// Taken before `state`. Its holder keeps every checked block from being freed.
     pub quarantine: Mutex<Quarantine<B>>,
     pub handlers: Handlers,
+    /// Follows `State::is_poisoned`, for planned requests, which do not take that lock.
+    pub is_lost: AtomicBool,
 }
 
 /// Keeps what threads write off the cache lines that cached allocations only read.
@@ -82,6 +84,7 @@ impl<B: Backend> Core<B> {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             quarantine: Mutex::default(),
             handlers,
+            is_lost: AtomicBool::new(false),
         }
     }
 

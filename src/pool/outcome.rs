@@ -12,7 +12,7 @@ use std::{
     fmt::Display,
     io::Write,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 type Handler<T> = Box<dyn Fn(&T) + Send + Sync>;
@@ -109,6 +109,7 @@ impl<B: Backend> Core<B> {
         let mut state = self.state.lock();
         if matches!(error, BackendError::Lost { .. }) && state.failure.is_none() {
             (state.failure, state.is_poisoned) = (Some(error.clone()), true);
+            self.is_lost.store(true, Relaxed);
             state.each_cache(|cache, state| {
                 cache.drain(state);
                 cache.bound = 0;

@@ -6,7 +6,7 @@ use super::{
     verify::{LiveRanges, mark_for},
     writer::LogWriter,
 };
-use crate::{Error, Pool, Uninit, backend::Backend, pool::Marked};
+use crate::{Error, Pool, Steps, Uninit, backend::Backend, pool::Marked};
 use std::{
     collections::VecDeque,
     io,
@@ -22,6 +22,8 @@ enum Held<B: Backend> {
 pub struct Performer<'a, B: Backend> {
     /// The pool's handle for each stream of the script.
     pub streams: Vec<Pool<B>>,
+    /// If there is one, it serves every stream, from the first.
+    pub plan: Option<Steps<B>>,
     verify: Verify,
     log: Option<LogWriter<'a>>,
     /// Each with its stream.
@@ -37,6 +39,7 @@ impl<'a, B: Backend> Performer<'a, B> {
     pub fn new(verify: Verify, log: Option<LogWriter<'a>>) -> Self {
         Self {
             streams: Vec::new(),
+            plan: None,
             verify,
             log,
             slots: Vec::new(),
@@ -78,7 +81,8 @@ impl<'a, B: Backend> Performer<'a, B> {
 
     fn allocate(&mut self, step: &Step, size: usize) -> Result<Held<B>, ReplayError> {
         let Step { line, place, .. } = *step;
-        let pool = &self.streams[usize::from(place.stream)];
+        let user = &self.streams[usize::from(place.stream)];
+        let pool = self.plan.as_ref().map_or(user, Steps::pool);
         let buffer = match self.origins.pop_front().flatten() {
             Some(origin) => pool.labelled(origin).alloc_bytes(size),
             None => pool.alloc_bytes(size),
@@ -91,6 +95,9 @@ impl<'a, B: Backend> Performer<'a, B> {
             (None, _) => {}
         }
         let buffer = buffer.map_err(at_line(line))?;
+        if self.plan.is_some() && place.stream != 0 {
+            follow(user, pool).map_err(at_line(line))?;
+        }
         if self.verify == Verify::Off || size == 0 {
             return Ok(Held::Plain(buffer));
         }
@@ -107,7 +114,7 @@ impl<'a, B: Backend> Performer<'a, B> {
 
     fn free(&mut self, step: &Step) -> Result<(), ReplayError> {
         let Step { line, slot, place, .. } = *step;
-        let (held, home) = self.slots[slot].take().expect("the script frees only live slots");
+        let (held, first_user) = self.slots[slot].take().expect("the script frees only live slots");
         let buffer = match held {
             Held::Plain(buffer) => buffer,
             Held::Marked(marked) => match marked.verify().map_err(at_line(line))? {
@@ -124,11 +131,18 @@ impl<'a, B: Backend> Performer<'a, B> {
             self.ranges.remove(buffer.address_space(), buffer.address());
         }
         // To RMM, the stream of a free is one that may still use the memory.
-        if place.stream != home {
-            buffer.record_use(&self.streams[usize::from(place.stream)]).map_err(at_line(line))?;
+        let home = if self.plan.is_some() { 0 } else { first_user };
+        for user in [first_user, place.stream].into_iter().filter(|&user| user != home) {
+            buffer.record_use(&self.streams[usize::from(user)]).map_err(at_line(line))?;
         }
         Ok(())
     }
+}
+
+/// Makes the stream of `user` follow that of `home`, and so the earlier owners of what that allocates.
+fn follow<B: Backend>(user: &Pool<B>, home: &Pool<B>) -> Result<(), Error> {
+    let backend = home.backend();
+    Ok(backend.fence(home.queue())?.map_or(Ok(()), |end| backend.follow(user.queue(), &end))?)
 }
 
 pub fn at_line(line: u64) -> impl Fn(Error) -> ReplayError {

@@ -1,20 +1,21 @@
-//! Planning a whole trace as one step for each of its streams.
+//! Planning a whole trace as one step.
 
 use super::{Event, LogError, ReplayError, perform::at_line, script::Script};
 use crate::{
-    Error, Pool, Steps,
+    Pool, Steps,
     backend::Backend,
     plan::{PlanError, Planner},
     pool::Course,
 };
 use std::time::Duration;
 
-/// For all streams together.
 const PLANNING_TIME: Duration = Duration::from_secs(3);
 
-/// What each stream of a trace will ask for.
+/// What a trace will ask for, on all its streams.
 pub struct Forecast {
-    courses: Vec<Course>,
+    course: Course,
+    /// Where the most bytes are live, which is what the region is sized for.
+    peak_line: u64,
 }
 
 impl Forecast {
@@ -23,40 +24,41 @@ impl Forecast {
         events: impl Iterator<Item = Result<Event, LogError>>,
     ) -> Result<(Self, Vec<Event>), ReplayError> {
         let (mut script, mut kept, mut steps) = (Script::new(), Vec::new(), Vec::new());
-        let (mut forecast, mut live) = (Self { courses: Vec::new() }, Vec::new());
+        let (mut course, mut live) = (Course::default(), Vec::new());
+        let (mut allocations, mut peak, mut peak_line) = (0, 0, 1);
         for event in events.map(Some).chain([None]) {
             match event.transpose()? {
-                Some(event) if kept.len() == 2 * Planner::MAX_ITEMS => {
-                    return Err(at_line(event.line)(PlanError::TooManyItems.into()));
-                }
                 Some(event) => {
                     script.translate(&event, &mut steps)?;
+                    allocations += steps.iter().filter(|step| step.size.is_some()).count();
+                    if allocations > Planner::MAX_ITEMS || kept.len() == 2 * Planner::MAX_ITEMS {
+                        return Err(at_line(event.line)(PlanError::TooManyItems.into()));
+                    }
+                    if script.peak_live_bytes > peak {
+                        (peak, peak_line) = (script.peak_live_bytes, event.line);
+                    }
                     kept.push(event);
                 }
                 None => script.finish(&mut steps),
             }
             live.resize(script.slots, None);
             for step in steps.drain(..) {
-                let stream = usize::from(step.place.stream);
-                let streams = forecast.courses.len().max(stream + 1);
-                forecast.courses.resize_with(streams, Course::default);
                 if let Some(size) = step.size {
-                    live[step.slot] =
-                        forecast.courses[stream].allocate(size).map(|at| (stream, at));
-                } else if let Some((home, index)) = live[step.slot].take() {
-                    forecast.courses[home].free(index);
+                    live[step.slot] = course.allocate(size);
+                } else if let Some(index) = live[step.slot].take() {
+                    course.free(index);
                 }
             }
         }
-        Ok((forecast, kept))
+        Ok((Self { course, peak_line }, kept))
     }
 
-    /// Plans the stream with this number, whose handle is `pool`.
-    pub fn plan<B: Backend>(&mut self, stream: usize, pool: &Pool<B>) -> Result<Steps<B>, Error> {
-        let share = PLANNING_TIME / self.courses.len().max(1) as u32;
-        let course = self.courses.get_mut(stream).map(std::mem::take).unwrap_or_default();
-        let mut steps = Steps::new(pool)?.planning_for(share);
-        steps.follow(&course)?;
-        Ok(steps)
+    /// Plans it, and takes the region for the stream of `pool`.
+    pub fn plan<B: Backend>(self, pool: &Pool<B>) -> Result<Steps<B>, ReplayError> {
+        let planned = Steps::new(pool).and_then(|steps| {
+            let mut steps = steps.planning_for(PLANNING_TIME);
+            steps.follow(&self.course).map(|()| steps)
+        });
+        planned.map_err(at_line(self.peak_line))
     }
 }

@@ -10,7 +10,7 @@ use super::{
     writer::LogWriter,
 };
 use crate::{
-    Error, Pool, Steps,
+    Error, Pool,
     backend::{Backend, BackendError},
     sync::Mutex,
 };
@@ -39,9 +39,6 @@ pub struct Replay<'a, B: Backend> {
     models: Models,
     timeline: Option<&'a mut Timeline>,
     is_planned: bool,
-    forecast: Option<Forecast>,
-    plans: Vec<Steps<B>>,
-    planning: Duration,
 }
 
 /// What a replay measured.
@@ -58,7 +55,7 @@ pub struct Report {
     pub backend_calls: u64,
     /// The time in allocations and frees, with any verifying and logging but without reading.
     pub elapsed: Duration,
-    /// The time that making the plans and taking their regions took, in a [planned](Replay::planned) replay.
+    /// The time that making the plan and taking its region took, if anything was [planned](Replay::planned).
     pub planning: Option<Duration>,
     /// What the log left open.
     pub gaps: Gaps,
@@ -145,9 +142,6 @@ impl<'a, B: Backend> Replay<'a, B> {
             models: Models::default(),
             timeline: None,
             is_planned: false,
-            forecast: None,
-            plans: Vec::new(),
-            planning: Duration::ZERO,
         }
     }
 
@@ -185,9 +179,11 @@ impl<'a, B: Backend> Replay<'a, B> {
         self
     }
 
-    /// Reads the whole log first, and serves each of its streams as one [planned step](Steps).
+    /// Reads the whole log first, and serves it as one [planned step](crate::Steps).
     ///
-    /// The log is held in memory, and may have twice [`MAX_ITEMS`](crate::plan::Planner::MAX_ITEMS) rows.
+    /// All its streams share the region, so they wait for each other on the device.
+    /// The log is held in memory, and may have [`MAX_ITEMS`](crate::plan::Planner::MAX_ITEMS)
+    /// allocations in twice as many rows.
     pub fn planned(mut self) -> Self {
         self.is_planned = true;
         self
@@ -199,10 +195,11 @@ impl<'a, B: Backend> Replay<'a, B> {
         events: impl IntoIterator<Item = Result<Event, LogError>>,
     ) -> Result<Report, ReplayError> {
         let (mut events, mut kept) = (events.into_iter().fuse(), Vec::new());
+        let mut forecast = None;
         if self.is_planned {
-            let forecast;
-            (forecast, kept) = Forecast::read(&mut events)?;
-            self.forecast = Some(forecast);
+            let read;
+            (read, kept) = Forecast::read(&mut events)?;
+            forecast = Some(read);
         }
         let events = kept.into_iter().map(Ok).chain(events);
         let log = self.log.take().map(LogWriter::new).transpose()?;
@@ -212,7 +209,8 @@ impl<'a, B: Backend> Replay<'a, B> {
             timeline.start(&Vec::from_iter(["device-buddy"].into_iter().chain(models)));
             performer.lock().placements = Some(Vec::new());
         }
-        let report = thread::scope(|scope| self.replay(events, &performer, &mut Crew::new(scope)));
+        let report =
+            thread::scope(|scope| self.replay(events, forecast, &performer, &mut Crew::new(scope)));
         let flushed = performer.lock().flush();
         report.and_then(|report| Ok(flushed.map(|()| report)?))
     }
@@ -220,11 +218,17 @@ impl<'a, B: Backend> Replay<'a, B> {
     fn replay<'env>(
         &mut self,
         mut events: impl Iterator<Item = Result<Event, LogError>>,
+        forecast: Option<Forecast>,
         performer: &'env Mutex<Performer<'a, B>>,
         crew: &mut Crew<'_, 'env>,
     ) -> Result<Report, ReplayError> {
         self.pool.reset_peaks();
         let calls_before = self.pool.stats().backend_calls;
+        let start = Instant::now();
+        let plan = forecast.map(|forecast| forecast.plan(self.pool)).transpose()?;
+        let planning =
+            plan.as_ref().filter(|it| it.stats().region_bytes > 0).map(|_| start.elapsed());
+        performer.lock().plan = plan;
         let (mut script, mut allocations, mut elapsed) = (Script::new(), 0, Duration::ZERO);
         // The invariant walk is linear in the blocks, so it runs ever more rarely.
         let mut next_check = 0;
@@ -280,7 +284,7 @@ impl<'a, B: Backend> Replay<'a, B> {
             peak_reserved_bytes: stats.peak_reserved_bytes,
             backend_calls: stats.backend_calls - calls_before,
             elapsed,
-            planning: self.is_planned.then_some(self.planning),
+            planning,
             gaps: script.gaps,
             models: self.models.results(),
         })
@@ -334,17 +338,10 @@ impl<'a, B: Backend> Replay<'a, B> {
     }
 
     fn new_handle(&mut self, stream: usize) -> Result<Pool<B>, Error> {
-        let handle = match &mut self.new_stream {
-            Some(new_stream) if stream > 0 => self.pool.on_stream(new_stream()?)?,
-            _ => self.pool.clone(),
-        };
-        let Some(forecast) = &mut self.forecast else { return Ok(handle) };
-        let start = Instant::now();
-        let steps = forecast.plan(stream, &handle)?;
-        self.planning += start.elapsed();
-        let handle = steps.pool().clone();
-        self.plans.push(steps);
-        Ok(handle)
+        match &mut self.new_stream {
+            Some(new_stream) if stream > 0 => self.pool.on_stream(new_stream()?),
+            _ => Ok(self.pool.clone()),
+        }
     }
 }
 

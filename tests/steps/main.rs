@@ -5,6 +5,7 @@ mod strays;
 use device_buddy::{
     Error, Pool, Steps, Uninit,
     backend::{Backend, BackendError, Host, Sim},
+    workspace::{MemoryGroup, Scratch, Slot},
 };
 use std::thread;
 
@@ -167,6 +168,17 @@ fn a_region_whose_work_cannot_be_ordered_is_never_reused() {
 }
 
 #[test]
+fn a_lost_device_ends_the_step() {
+    let pool = sim();
+    let mut steps = watched(&pool);
+    let handle = steps.begin().unwrap();
+    let lost = BackendError::Lost { call: "launch", code: 700 };
+    pool.backend().fail_all_calls(lost.clone());
+    pool.alloc_bytes(64 * MIB).unwrap_err();
+    assert_eq!(handle.alloc_bytes(4 * MIB).err(), Some(Error::Poisoned(lost)));
+}
+
+#[test]
 fn a_planned_buffer_can_be_labelled_and_freed_by_its_address() {
     let pool = Pool::builder(Host::new()).build().unwrap();
     let mut steps = watched(&pool);
@@ -187,6 +199,18 @@ fn checked_mode_gives_each_buffer_its_own_block() {
     let mut steps = watched(&Pool::builder(Host::new()).red_zones(true).build().unwrap());
     step(steps.begin().unwrap()).unwrap();
     assert_eq!((counts(&steps), steps.stats().region_bytes), ((0, 0), 0));
+}
+
+#[test]
+fn growable_buffers_and_lasting_memory_are_not_planned() {
+    let mut steps = watched(&sim());
+    let pool = steps.begin().unwrap();
+    pool.alloc_growable::<u8>(4 * MIB).unwrap().resize(4 * MIB).unwrap();
+    let scratch = Scratch::with_capacity(pool, 4 * MIB).unwrap();
+    let group = MemoryGroup::new().slot("x", Slot::temporary::<u8>(4 * MIB));
+    let manager = group.allocate(pool, 1).unwrap();
+    step(manager.acquire(pool).unwrap().pool()).unwrap();
+    assert_eq!((counts(&steps), scratch.capacity()), ((3, 0), 4 * MIB));
 }
 
 #[test]
@@ -212,4 +236,23 @@ fn a_recording_shows_the_planned_buffers() {
     // The region comes and goes at either end.
     assert_eq!((report.allocations, report.peak_live_bytes), (8, 12 * MIB));
     assert_eq!(report.gaps, Default::default());
+}
+
+#[test]
+#[cfg(feature = "trace")]
+fn the_streams_of_a_planned_replay_share_its_region_in_order() {
+    use device_buddy::trace::{Replay, TraceReader};
+    let log = "Action,Pointer,Size,Stream\n\
+               allocate,1,4194304,0x10\nfree,1,4194304,0\nallocate,1,4194304,0x20\n";
+    let pool = sim();
+    let device = pool.backend();
+    let [early, late] = [(); 2].map(|()| device.new_stream());
+    let mut streams = [early.clone(), late.clone()].into_iter();
+    early.stall();
+    let replay = Replay::new(&pool).planned().streams(|| Ok(streams.next().unwrap()));
+    let report = replay.run(TraceReader::new(log.as_bytes()).unwrap()).unwrap();
+    assert_eq!(report.peak_reserved_bytes, 4 * MIB);
+    let end = device.fence(&late).unwrap().expect("it waits for the slot's first user");
+    early.resume();
+    assert!(device.has_passed(&end).unwrap());
 }

@@ -71,7 +71,7 @@ pub struct ReplayArgs {
     #[arg(long, conflicts_with = "limit")]
     pub min_limit: bool,
 
-    /// Plan each stream of the trace in advance, and serve it from that plan
+    /// Plan the whole trace in advance, and serve it from that plan
     #[arg(long)]
     pub planned: bool,
 

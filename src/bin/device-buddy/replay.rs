@@ -13,7 +13,7 @@ use device_buddy::{
     Error, Growth, Pool, PoolBuilder, Shortage,
     backend::{Backend, BackendError, Host, Sim},
     plan::PlanError,
-    trace::{Recorder, Replay, ReplayError, Timeline, Verify},
+    trace::{Recorder, Replay, ReplayError, Report, Timeline, Verify},
 };
 use std::{
     io::{BufWriter, ErrorKind, Write},
@@ -146,9 +146,21 @@ impl<B: Backend> Command<'_, B> {
         })
     }
 
+    /// A plan needs its region alone. It is not made again, since a search in limited time may end elsewhere.
+    fn least_limit_for(&self, region: usize, unlimited: &Report) -> Result<usize, Failure> {
+        min_limit::search(unlimited, |limit| {
+            let pool = self.builder(Some(limit))?.build().map_err(Failure::usage)?;
+            match pool.alloc_bytes(region) {
+                Err(Error::OutOfMemory(report)) if report.cause == Shortage::Limit => Ok(false),
+                outcome => outcome.map(|_| true).map_err(Failure::usage),
+            }
+        })
+    }
+
     fn replay<'t>(&self, trace: &'t Path) -> Result<Row<'t>, Failure> {
         let (args, input) = (self.args, Input::new(trace, self.args.device, self.args.min_limit)?);
-        let min_limit = args.min_limit.then(|| self.least_limit(&input)).transpose()?;
+        let searches_first = args.min_limit && !args.planned;
+        let mut min_limit = searches_first.then(|| self.least_limit(&input)).transpose()?;
         let mut events = input.open()?;
         let create = |path: &Option<PathBuf>| path.as_deref().map(Output::create).transpose();
         let (log, snapshot, page) =
@@ -199,6 +211,13 @@ impl<B: Backend> Command<'_, B> {
         let report = outcome.map_err(|error| failure(&input, error))?;
         let growth =
             if pool.growth() == Growth::Range { GrowthName::Range } else { GrowthName::Chunks };
+        if args.min_limit && args.planned {
+            let region = { pool }.stats().peak_requested_bytes;
+            min_limit = Some(match report.planning {
+                Some(_) => self.least_limit_for(region, &report)?,
+                None => self.least_limit(&input)?,
+            });
+        }
         Ok(Row { trace, growth, report, min_limit })
     }
 }

@@ -14,7 +14,11 @@ use crate::{
         streams::{Lane, Role},
     },
 };
-use std::{mem::ManuallyDrop, ptr::NonNull, sync::Arc};
+use std::{
+    mem::ManuallyDrop,
+    ptr::NonNull,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 impl<B: Backend> Pool<B> {
     /// The stage, if it serves this handle's stream.
@@ -28,7 +32,7 @@ impl<B: Backend> Pool<B> {
 
     #[inline(never)]
     pub(in crate::pool) fn grant_planned(&self, request: Request) -> Option<Grant<B>> {
-        let stage = self.stage.as_ref()?;
+        let stage = self.stage.as_ref().filter(|_| !self.core().is_lost.load(Relaxed))?;
         // Nothing is below this size in a capture.
         let bypass_from = self.lane.pool.local().map_or(0, |local| local.bypass_from());
         let is_plain =
