@@ -3,7 +3,7 @@
 mod strays;
 
 use device_buddy::{
-    Error, Pool, Steps, Uninit,
+    Error, Growth, Pool, Steps, Uninit,
     backend::{Backend, BackendError, Host, Sim},
     workspace::{MemoryGroup, Scratch, Slot},
 };
@@ -99,6 +99,35 @@ fn what_outlives_the_watched_step_is_left_to_the_pool_and_does_not_take_another_
         drop(pool.alloc_bytes(MIB).unwrap());
     }
     assert_eq!((counts(&steps), steps.stats().region_bytes), ((3, 0), MIB));
+}
+
+#[test]
+fn a_buffer_that_only_the_watched_step_made_uses_up_no_turn() {
+    let (mut steps, mut cache) = (Steps::new(&sim()).unwrap(), None);
+    for _ in 0..3 {
+        let pool = steps.begin().unwrap();
+        cache.get_or_insert_with(|| pool.alloc_bytes(MIB).unwrap());
+        drop(pool.alloc_bytes(MIB).unwrap());
+    }
+    assert_eq!(counts(&steps), (2, 0));
+}
+
+#[test]
+fn a_slot_does_not_serve_a_stricter_alignment_than_it_has() {
+    let mut steps = Steps::new(&sim()).unwrap();
+    for align in [1, 4096] {
+        let pool = steps.begin().unwrap();
+        let both = [(); 2].map(|()| pool.alloc_aligned::<u8>(256, align).unwrap());
+        assert!(both.iter().all(|it| it.address().is_multiple_of(align)));
+    }
+}
+
+#[test]
+fn the_region_takes_the_place_of_chunks_that_cannot_hold_it() {
+    let builder = Pool::builder(Sim::new()).growth(Growth::Chunks).chunk_size(10 * MIB);
+    let pool = builder.build().unwrap();
+    watched(&pool).begin().unwrap();
+    assert_eq!(pool.stats().reserved_bytes, 12 * MIB);
 }
 
 #[test]
