@@ -71,3 +71,7 @@ struct PlannedSteps;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/workspaces.md")]
 struct Workspaces;
+
+#[cfg(all(doctest, feature = "wgpu"))]
+#[doc = include_str!("../docs/wgpu.md")]
+struct OnWgpu;
