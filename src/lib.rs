@@ -75,3 +75,8 @@ struct Workspaces;
 #[cfg(all(doctest, feature = "wgpu"))]
 #[doc = include_str!("../docs/wgpu.md")]
 struct OnWgpu;
+
+
+#[cfg(all(doctest, feature = "runtime"))]
+#[doc = include_str!("../docs/runtime.md")]
+struct Runtime;

@@ -184,17 +184,22 @@ impl<C> StdError for Refused<C> {
 }
 
 /// Runs users' code, and turns a panic into its message.
+#[inline(always)]
 pub(super) fn contain<T>(work: impl FnOnce() -> T) -> Result<T, String> {
-    catch_unwind(AssertUnwindSafe(work)).map_err(|payload| {
-        let text = payload.downcast_ref::<String>().map(String::as_str);
-        let message = text.or(payload.downcast_ref().copied()).unwrap_or("no message").to_owned();
-        // Even dropping the payload may panic.
-        _ = catch_unwind(AssertUnwindSafe(|| drop(payload))).map_err(std::mem::forget);
-        message
-    })
+    catch_unwind(AssertUnwindSafe(work)).map_err(message_of)
+}
+
+#[cold]
+fn message_of(payload: Box<dyn std::any::Any + Send>) -> String {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    let message = text.or(payload.downcast_ref().copied()).unwrap_or("no message").to_owned();
+    // Even dropping the payload may panic.
+    _ = catch_unwind(AssertUnwindSafe(|| drop(payload))).map_err(std::mem::forget);
+    message
 }
 
 /// The same for the code of `function`.
+#[inline(always)]
 pub(super) fn contain_in<T>(
     function: &Arc<str>,
     work: impl FnOnce() -> Result<T, RuntimeError>,

@@ -3,6 +3,7 @@
 use super::{
     Arg, Id, Lease, Lifetime, Operator, Phase, WorkspaceError,
     layout::Shape,
+    lease::Occupied,
     node::Node,
     pack::Call,
     prepared::{Prepared, Shared},
@@ -109,6 +110,40 @@ impl<B: Backend> Workspace<B> {
                 None => self.prepare(lease.pool(), args)?,
             }
         };
+        self.run_in(room, lease, &kept, args)
+    }
+
+    /// What [`run_bound`](Self::run_bound) needs for the stream of `lease`, once it is prepared.
+    #[cfg(feature = "runtime")]
+    pub(crate) fn bind(&self, lease: &Lease<B>) -> Result<Option<Shared<B>>, Error> {
+        self.persistent_on(lease.stream())
+    }
+
+    /// Runs it with no lock. `kept` is what [`bind`](Self::bind) gave for this lease.
+    #[cfg(feature = "runtime")]
+    #[inline]
+    pub(crate) fn run_bound(
+        &self,
+        lease: &Lease<B>,
+        kept: &Guest<B>,
+        args: &mut [Arg<'_, B>],
+    ) -> Result<(), WorkspaceError> {
+        self.run_in(
+            lease.occupy(self.node.name(), self.shape(Lifetime::Temporary))?,
+            lease,
+            kept,
+            args,
+        )
+    }
+
+    #[inline]
+    fn run_in(
+        &self,
+        room: Occupied<'_, B>,
+        lease: &Lease<B>,
+        kept: &Guest<B>,
+        args: &mut [Arg<'_, B>],
+    ) -> Result<(), WorkspaceError> {
         let (node, phase, pool, persistent) = (&self.node, Phase::Run, lease.pool(), kept.view());
         // SAFETY: the room is this run's, `args` is borrowed exclusively, and the preparation is over.
         unsafe { Call { node, phase, pool, persistent, passing, args, outer: None }.make() }

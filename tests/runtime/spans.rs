@@ -35,7 +35,7 @@ fn a_run_has_spans_for_its_wait_its_nodes_and_its_result_on_named_threads() -> O
         "/run on caller",
         "run/queue on caller",
         "run/node on card-runner-0",
-        "run/result on card-waiter-0",
+        "run/result on card-runner-0",
     ];
     assert_eq!(*spans.lock().unwrap(), expected);
     Ok(())

@@ -65,7 +65,7 @@ impl<B: Device> DeviceManagerBuilder<B> {
         Self { runners, ..self }
     }
 
-    /// How many threads wait for the device and deliver results: 1 to 256, and by default 1.
+    /// How many threads wait for the device and call callbacks: 1 to 256, and by default 1.
     pub fn waiters(self, waiters: usize) -> Self {
         Self { waiters, ..self }
     }

@@ -1,4 +1,4 @@
-//! A device's threads. Runners queue work on it; waiters wait for that work, and deliver results.
+//! A device's threads. Runners queue work on it; waiters wait for that work, and call callbacks.
 
 use super::Place;
 use crate::{
@@ -49,11 +49,20 @@ pub enum Job {
     Quit,
 }
 
-/// Nodes that became ready together. Each runner that gets it takes them one by one.
+/// Nodes that became ready together. Each runner that gets it takes a few at a time.
 pub struct Batch {
     flight: Arc<Flight>,
     nodes: Vec<u32>,
     next: AtomicUsize,
+}
+
+impl Batch {
+    /// Ever fewer, so that runners seldom meet here and still end together.
+    fn take(&self, runners: usize) -> Option<&[u32]> {
+        let left = self.nodes.len().saturating_sub(self.next.load(Relaxed));
+        let count = (left / (8 * runners)).clamp(1, 32);
+        self.nodes.get(self.next.fetch_add(count, Relaxed)..)?.chunks(count).next()
+    }
 }
 
 pub struct Crew {
@@ -141,14 +150,14 @@ fn work(place: &Place, runner: Option<usize>, _alive: Option<Pass>) {
     loop {
         // A job may be the last owner of what users gave, and dropping that may panic.
         match queue.pop() {
-            Job::Node(flight, node) => contain_callback(move || flight.perform(node, runner)),
+            Job::Node(flight, node) => contain_callback(move || flight.perform(&[node], runner)),
             Job::Nodes(batch, mut sharers) => contain_callback(move || {
-                while let Some(&node) = batch.nodes.get(batch.next.fetch_add(1, Relaxed)) {
+                while let Some(nodes) = batch.take(place.crew.runners) {
                     // Only while a node is held is the crew sure to be there.
                     if let Some(others) = std::mem::take(&mut sharers).checked_sub(1) {
                         queue.push(Job::Nodes(Arc::clone(&batch), others));
                     }
-                    batch.flight.perform(node, runner);
+                    batch.flight.perform(nodes, runner);
                 }
             }),
             Job::Task(task) => contain_callback(task),

@@ -6,9 +6,9 @@ use super::{
     transfer::transfer,
 };
 use crate::{
-    Budget, BudgetUsage,
+    Budget, BudgetUsage, Pool,
     backend::BackendError,
-    pool::{OwnLines, Parcel},
+    pool::{Guest, OwnLines, Parcel},
     runtime::{
         RuntimeError,
         error::contain_in,
@@ -58,11 +58,14 @@ pub(super) struct Loaded<B: Device> {
 pub(super) struct Seat<B: Device> {
     pub lease: Lease<B>,
     pub residents: Arc<[Resident<B>]>,
+    /// Each one's persistent slots, at home on the lease's stream.
+    pub kept: Vec<Arc<Guest<B>>>,
 }
 
 pub(super) struct Resident<B: Device> {
     pub workspace: Workspace<B>,
     pub constants: Vec<(Id, Parcel<B>, usize)>,
+    pub has_args: bool,
 }
 
 /// Which of a runner's streams for copies a node has used.
@@ -77,20 +80,24 @@ impl<B: Device> Body for Loaded<B> {
         let (Call { routine, flight, node, runner }, mut copies) = (*call, Copies::default());
         let streams = &self.hardware.streams[runner];
         let outcome = contain_in(&routine.name, || {
-            self.fetch_inputs(call, &mut copies)?;
-            // Only here is an error sure to be this device's own.
-            self.compute(call).map_err(|error| flight.place(node).judge(error))?;
-            download_outputs(call, streams, &mut copies)
+            let seat = self.seats[runner].lock();
+            let seat = seat.as_ref().expect("a run keeps its networks");
+            if seat.residents[routine.index].has_args {
+                self.call_with_args(call, seat, &mut copies)
+            } else {
+                seat.run(call, &mut [])
+            }
         });
         outcome.unwrap_or_else(|error| flight.fail(error));
 
         let (backend, Streams { upload, compute, download }) = (streams.compute.backend(), streams);
         let mut ends = Vec::new();
-        for (stream, is_used) in
-            [(upload, copies.uploads), (compute, true), (download, copies.downloads)]
-        {
-            ends.extend(if is_used { backend.fence(stream.queue())? } else { None });
-        }
+        let mut mark = |stream: &Pool<B>| {
+            backend.fence(stream.queue()).map(|end| end.into_iter().for_each(|end| ends.push(end)))
+        };
+        mark(compute)?;
+        copies.uploads.then(|| mark(upload)).transpose()?;
+        copies.downloads.then(|| mark(download)).transpose()?;
         Ok((!ends.is_empty()).then(|| {
             let hardware = Arc::clone(&self.hardware);
             Box::new(move || ends.iter().try_for_each(|end| hardware.pool.backend().wait(end)))
@@ -108,6 +115,18 @@ impl<B: Device> Body for Loaded<B> {
 }
 
 impl<B: Device> Loaded<B> {
+    #[inline(never)]
+    fn call_with_args(
+        &self,
+        call: &Call<'_>,
+        seat: &Seat<B>,
+        copies: &mut Copies,
+    ) -> Result<(), RuntimeError> {
+        self.fetch_inputs(call, copies)?;
+        seat.compute(call)?;
+        download_outputs(call, &self.hardware.streams[call.runner], copies)
+    }
+
     /// Copies what was made elsewhere. The first reader on a device does so for all.
     fn fetch_inputs(&self, call: &Call<'_>, copies: &mut Copies) -> Result<(), RuntimeError> {
         let (Call { flight, node, runner, .. }, streams) = (*call, &self.hardware.streams);
@@ -142,17 +161,22 @@ impl<B: Device> Loaded<B> {
             .iter()
             .try_for_each(|&at| follow(&streams[runner].compute, &streams[at].upload))?)
     }
+}
+
+impl<B: Device> Seat<B> {
+    /// Only here is an error sure to be this device's own.
+    #[inline(always)]
+    fn run(&self, call: &Call<'_>, args: &mut [Arg<'_, B>]) -> Result<(), RuntimeError> {
+        let index = call.routine.index;
+        let outcome =
+            self.residents[index].workspace.run_bound(&self.lease, &self.kept[index], args);
+        outcome.map_err(|error| call.flight.place(call.node).judge(error.into()))
+    }
 
     fn compute(&self, call: &Call<'_>) -> Result<(), RuntimeError> {
-        let Call { routine, flight, node, runner } = *call;
-        let (stream, seat) = (&self.hardware.streams[runner].compute, self.seats[runner].lock());
-        let Seat { lease, residents } = seat.as_ref().expect("a run keeps its networks");
-        let Resident { workspace, constants } = &residents[routine.index];
+        let Call { routine, flight, node, .. } = *call;
+        let (stream, constants) = (self.lease.pool(), &self.residents[routine.index].constants);
         let (values, ports) = (flight.node(node), &routine.signature);
-        if constants.is_empty() && ports.ports().next().is_none() {
-            return Ok(workspace.run(lease, &mut [])?);
-        }
-
         let inputs =
             Vec::from_iter(values.inputs.iter().map(|&it| flight.cell(it, node).parcel.read()));
         let inputs =
@@ -167,7 +191,7 @@ impl<B: Device> Loaded<B> {
         }
         let mut args = Vec::from_iter(read.iter().map(|(id, berth)| Arg::input(*id, berth.view())));
         args.extend(written.iter_mut().map(|(id, berth)| Arg::output(*id, berth.view())));
-        Ok(workspace.run(lease, &mut args)?)
+        self.run(call, &mut args)
     }
 }
 

@@ -147,7 +147,8 @@ impl<B: Device> Draft<B> {
             workspace.prepare(pool, &mut Vec::from_iter(args))?;
             constants.retain(|(id, ..)| !workspace.keeps_copy_of(*id));
             group = group.operator(&workspace);
-            residents.push(Resident { workspace, constants });
+            let has_args = !constants.is_empty() || signature.ports().next().is_some();
+            residents.push(Resident { workspace, constants, has_args });
             signatures.push(signature);
         }
         let (regions, residents) =
@@ -155,7 +156,9 @@ impl<B: Device> Draft<B> {
         let mut seats = Vec::new();
         for streams in &hardware.streams {
             let (lease, residents) = (regions.acquire(&streams.compute)?, Arc::clone(&residents));
-            seats.push(Mutex::new(Some(Seat { lease, residents })).into());
+            let kept = residents.iter().filter_map(|it| it.workspace.bind(&lease).transpose());
+            let kept = kept.collect::<Result<_, _>>()?;
+            seats.push(Mutex::new(Some(Seat { lease, residents, kept })).into());
         }
         pool.outwait_stream()?;
         Ok((Loaded { hardware: Arc::clone(hardware), budget: self.budget, seats }, signatures))

@@ -16,6 +16,7 @@ pub use builder::DeviceManagerBuilder;
 pub(super) use catalog::{Residence, Routine};
 pub use crew::devices_in_use;
 pub(super) use crew::{Job, may_block};
+pub(super) use enqueue::Wait;
 pub(super) use hardware::AnyParcel;
 pub use kinds::Device;
 pub(super) use ledger::{Claim, Verdict};

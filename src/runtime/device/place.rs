@@ -50,6 +50,17 @@ impl Exclusive {
     pub fn new(activate: Activator) -> Self {
         Self { turnstile: Turnstile::new(), active: Mutex::new(None), activate }
     }
+
+    fn switch_to(&self, routine: &super::Routine) -> Result<(), RuntimeError> {
+        let Self { active, activate, .. } = self;
+        let (mut active, name) = (active.lock(), &routine.name);
+        if active.take() != Some(routine.id) {
+            let failed = |error| WorkspaceError::from_operator(name, Phase::Prepare, error).into();
+            contain_in(name, || activate(name).map_err(failed))?;
+        }
+        *active = Some(routine.id);
+        Ok(())
+    }
 }
 
 impl Place {
@@ -105,7 +116,8 @@ impl Place {
     /// Every node that was offered calls this when it has ended.
     #[inline]
     pub fn end_turn(&self) {
-        for (flight, node) in self.exclusive.iter().flat_map(|it| it.turnstile.leave()) {
+        let Some(Exclusive { turnstile, .. }) = &self.exclusive else { return };
+        for (flight, node) in turnstile.leave() {
             self.crew.run(Job::Node(flight, node));
         }
     }
@@ -113,14 +125,7 @@ impl Place {
     /// Other runners of the same turn wait meanwhile. After a failure the next one tries again.
     #[inline]
     pub fn activate(&self, routine: &super::Routine) -> Result<(), RuntimeError> {
-        let Some(Exclusive { active, activate, .. }) = &self.exclusive else { return Ok(()) };
-        let (mut active, name) = (active.lock(), &routine.name);
-        if active.take() != Some(routine.id) {
-            let failed = |error| WorkspaceError::from_operator(name, Phase::Prepare, error).into();
-            contain_in(name, || activate(name).map_err(failed))?;
-        }
-        *active = Some(routine.id);
-        Ok(())
+        self.exclusive.as_ref().map_or(Ok(()), |exclusive| exclusive.switch_to(routine))
     }
 
     /// Gives all idle memory back to the system.

@@ -23,7 +23,12 @@ pub struct Layout {
     pub networks: Vec<(Arc<Residence>, usize)>,
     pub nodes: Vec<Node>,
     pub(super) numbers: HashMap<Arc<str>, u32, ahash::RandomState>,
+    /// How many each node has.
+    pub parents: Vec<u32>,
     pub roots: Vec<u32>,
+    /// The nodes with several replicas, and the networks of the rest.
+    pub replicated: Vec<usize>,
+    pub sure_networks: Vec<usize>,
     pub values: Vec<Value>,
     /// Values that are never live together share a slot, which is one buffer on each device.
     pub slots: usize,
@@ -35,9 +40,9 @@ pub struct Layout {
 
 pub struct Node {
     pub name: Arc<str>,
-    pub replicas: Vec<Replica>,
+    /// Shared by the nodes that have the same, so that they stay in the cache.
+    pub replicas: Arc<[Replica]>,
     pub(super) turn: AtomicUsize,
-    pub parents: u32,
     pub children: Vec<u32>,
     /// Values, in the order of its function's ports.
     pub inputs: Vec<u32>,

@@ -14,7 +14,7 @@ use crate::{
     workspace::Id,
 };
 use hashbrown::HashMap;
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 /// Sharing slots takes a bit for each pair of nodes.
 const MAX_NODES: usize = 1 << 15;
@@ -30,6 +30,8 @@ pub(super) struct Wiring {
     values: Vec<Value>,
     ports: Vec<Port>,
     port_numbers: HashMap<(Id, bool), usize, ahash::RandomState>,
+    /// By the ids of their functions.
+    replica_sets: HashMap<Vec<u64>, Arc<[Replica]>, ahash::RandomState>,
     input_values: HashMap<Id, u32, ahash::RandomState>,
 }
 
@@ -64,25 +66,19 @@ impl Wiring {
         let is_shared = |it: &_| found.iter().all(|(_, routine)| routine.signature == *it);
         let signature =
             signature.filter(is_shared).ok_or_else(|| RuntimeError::BadReplicas(name.clone()))?;
-        let replicas = Vec::from_iter(found.into_iter().map(|(place, routine)| {
+        let ids = found.iter().map(|(_, routine)| routine.id).collect();
+        let replicas = Arc::from_iter(found.into_iter().map(|(place, routine)| {
             let place = find_or_add(&mut self.places, |it| Arc::ptr_eq(it, &place), place.clone());
             let is_its = |it: &(Arc<Residence>, _)| Arc::ptr_eq(&it.0, &routine.residence);
             let network =
                 find_or_add(&mut self.networks, is_its, (routine.residence.clone(), place));
             Replica { place, network, routine }
         }));
+        let replicas = Arc::clone(self.replica_sets.entry(ids).or_insert(replicas));
         let outputs =
             signature.outputs.iter().map(|port| self.add_value(port.size, Ok(number))).collect();
         let (inputs, turn) = (vec![UNFED; signature.inputs.len()], 0.into());
-        self.nodes.push(Node {
-            name,
-            replicas,
-            turn,
-            parents: 0,
-            children: Vec::new(),
-            inputs,
-            outputs,
-        });
+        self.nodes.push(Node { name, replicas, turn, children: Vec::new(), inputs, outputs });
         Ok(())
     }
 
@@ -188,12 +184,12 @@ impl Wiring {
             node.children.dedup();
             node.children.iter().for_each(|&child| parents[child as usize].push(number));
         }
-        nodes
-            .iter_mut()
-            .zip(&parents)
-            .for_each(|(node, parents)| node.parents = parents.len() as u32);
         let roots =
-            Vec::from_iter((0..nodes.len() as u32).filter(|&at| nodes[at as usize].parents == 0));
+            Vec::from_iter((0..nodes.len() as u32).filter(|&at| parents[at as usize].is_empty()));
+        let (replicated, single): (Vec<_>, Vec<_>) =
+            (0..nodes.len()).partition(|&at| nodes[at].replicas.len() > 1);
+        let sure_networks =
+            BTreeSet::from_iter(single.iter().map(|&at| nodes[at].replicas[0].network));
         let order = sorted(&nodes, &roots, &parents)?;
         let slots = slots::assign(&nodes, &order, &parents, &mut values);
         let desk = Arc::clone(desk);
@@ -204,7 +200,10 @@ impl Wiring {
             networks,
             nodes,
             numbers,
+            parents: parents.iter().map(|parents| parents.len() as u32).collect(),
             roots,
+            replicated,
+            sure_networks: sure_networks.into_iter().collect(),
             values,
             slots,
             ports,
@@ -219,7 +218,7 @@ fn sorted(
     roots: &[u32],
     parents: &[Vec<usize>],
 ) -> Result<Vec<usize>, RuntimeError> {
-    let mut awaited = Vec::from_iter(nodes.iter().map(|node| node.parents));
+    let mut awaited = Vec::from_iter(parents.iter().map(Vec::len));
     let (mut ready, mut order) = (roots.to_vec(), Vec::new());
     while let Some(node) = ready.pop() {
         order.push(node as usize);

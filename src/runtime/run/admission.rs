@@ -115,7 +115,7 @@ impl Claim for Flight {
             outcome.and_then(|()| self.claim_from(self.admission.stage_of(place) + 1))
         {
             self.fail(error);
-            self.conclude_on(place);
+            self.deliver_later(place);
         }
     }
 }

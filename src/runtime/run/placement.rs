@@ -38,11 +38,12 @@ impl Placement {
         let mut bound = vec![None; if state.bound().is_empty() { 0 } else { layout.nodes.len() }];
         state.bound().iter().for_each(|&(node, replica)| bound[node as usize] = Some(replica));
 
-        let mut replicas = Vec::with_capacity(layout.nodes.len());
-        for (number, node) in layout.nodes.iter().enumerate() {
+        layout.sure_networks.iter().try_for_each(|&network| entries.enter(network))?;
+        let mut replicas = vec![0; layout.nodes.len()];
+        for (number, node) in layout.replicated.iter().map(|&at| (at, &layout.nodes[at])) {
             let mut enter =
                 |at: u16| entries.enter(node.replicas[usize::from(at)].network).map(|()| at);
-            replicas.push(match bound.get(number).copied().flatten() {
+            replicas[number] = match bound.get(number).copied().flatten() {
                 Some(replica) => enter(replica)?,
                 None => {
                     let first =
@@ -54,7 +55,7 @@ impl Placement {
                         others.find_map(|replica| enter(replica).ok()).ok_or(error)
                     })?
                 }
-            });
+            };
         }
         Ok(Self {
             replicas,

@@ -2,13 +2,24 @@
 
 use super::{Finished, Flight, NodeTimings, flight::Ending};
 use crate::{
-    runtime::device::Place,
+    runtime::device::{Place, Wait},
     sync::threads::atomic::Ordering::{AcqRel, Relaxed},
 };
 use std::{sync::Arc, time::Duration};
+use tracing::Span;
 
 /// When a node started and when it was queued, in a run that is timed.
 type Stamps = Option<(Duration, Duration)>;
+
+/// What is left for whoever has dealt with a node.
+#[derive(Clone, Copy)]
+enum Next {
+    /// To start its one ready child, which takes its place in the count.
+    Child(u32),
+    /// To take it out of the count.
+    Retire,
+    Nothing,
+}
 
 impl Flight {
     #[inline]
@@ -20,16 +31,18 @@ impl Flight {
     pub(super) fn start(self: &Arc<Self>) {
         self.clock.as_ref().inspect(|(_, timings)| timings.lock().admitted = self.now());
         match self.layout.nodes.len() {
-            0 => self.deliver(),
+            0 => self.deliver(None),
             _ => self.dispatch(self.layout.roots.clone()),
         }
     }
 
     fn dispatch(self: &Arc<Self>, mut ready: Vec<u32>) {
-        if self.layout.places.len() > 1 {
+        let is_one = self.layout.places.len() == 1;
+        if !is_one {
             ready.sort_by_key(|&node| self.place_number(node));
         }
-        for nodes in ready.chunk_by(|&a, &b| self.place_number(a) == self.place_number(b)) {
+        for nodes in ready.chunk_by(|&a, &b| is_one || self.place_number(a) == self.place_number(b))
+        {
             let place = self.place(nodes[0]);
             if nodes.len() == 1 || place.is_exclusive() {
                 nodes.iter().for_each(|&node| place.offer(Arc::clone(self), node));
@@ -39,23 +52,43 @@ impl Flight {
         }
     }
 
-    /// On a runner of the node's device. It goes on to a child itself while no other work waits.
-    pub fn perform(self: &Arc<Self>, mut node: u32, runner: usize) {
-        let place = self.place(node);
-        while let Some(child) = self.enqueue(place, node, runner) {
-            let stays = Arc::ptr_eq(self.place(child), place) && !place.is_exclusive();
-            if !(stays && place.crew.has_idle_queue()) {
-                return self.place(child).offer(Arc::clone(self), child);
+    /// On a runner of the nodes' device. It goes on to a child itself while no other work waits.
+    pub fn perform(self: &Arc<Self>, nodes: &[u32], runner: usize) {
+        let (place, mut ended) = (self.place(nodes[0]), 0);
+        for &first in nodes {
+            let mut next = self.enqueue(place, first, runner);
+            while let Next::Child(child) = next
+                && Arc::ptr_eq(self.place(child), place)
+                && !place.is_exclusive()
+                && place.crew.has_idle_queue()
+            {
+                next = self.enqueue(place, child, runner);
             }
-            node = child;
+            ended += self.pass_on(next);
+        }
+        self.retire(ended, place);
+    }
+
+    /// Returns how many nodes have to be retired.
+    #[inline]
+    fn pass_on(self: &Arc<Self>, next: Next) -> usize {
+        if let Next::Child(child) = next {
+            self.place(child).offer(Arc::clone(self), child);
+        }
+        usize::from(matches!(next, Next::Retire))
+    }
+
+    fn retire(self: &Arc<Self>, nodes: usize, place: &Place) {
+        if nodes > 0 && self.unfinished.fetch_sub(nodes, AcqRel) == nodes {
+            self.deliver(Some(place));
         }
     }
 
-    /// If the node leaves nothing to wait for, it ends here, and this returns what `end` does.
+    /// If the node leaves nothing to wait for, it ends here.
     #[inline]
-    fn enqueue(self: &Arc<Self>, place: &Place, node: u32, runner: usize) -> Option<u32> {
+    fn enqueue(self: &Arc<Self>, place: &Place, node: u32, runner: usize) -> Next {
         if self.has_failed() {
-            return self.end(node, None);
+            return self.end(place, node, None);
         }
         let (routine, started) = (self.routine(node), self.now());
         let span = self.inner_span(|run| {
@@ -74,72 +107,81 @@ impl Flight {
         match left {
             Ok(None) => {}
             Ok(Some(wait)) => {
-                let flight = Arc::clone(self);
-                place.crew.on_waiter(move || {
-                    // With no way to know when its work ends, a device is of no more use.
-                    span.in_scope(wait)
-                        .unwrap_or_else(|cause| flight.fail(flight.place(node).lose(cause)));
-                    drop(span);
-                    if let Some(child) = flight.end(node, stamps) {
-                        flight.place(child).offer(Arc::clone(&flight), child);
-                    }
-                });
-                return None;
+                self.await_device(node, wait, span, stamps);
+                return Next::Nothing;
             }
             Err(cause) => self.fail(place.lose(cause)),
         }
         drop(span);
-        self.end(node, stamps)
+        self.end(place, node, stamps)
     }
 
-    /// Starts the children that are ready now. If that is just one, it is the caller's to start.
-    #[inline]
-    fn end(self: &Arc<Self>, node: u32, stamps: Stamps) -> Option<u32> {
-        let place = self.place(node);
-        if let Some(((start, timings), (started, enqueued))) = self.clock.as_ref().zip(stamps) {
-            let (node, device, mut timings) =
-                (self.node(node).name.clone(), place.name.clone(), timings.lock());
-            timings.nodes.push(NodeTimings {
-                node,
-                device,
-                started,
-                enqueued,
-                finished: start.elapsed(),
-            });
-        }
-        place.end_turn();
+    #[inline(never)]
+    fn await_device(self: &Arc<Self>, node: u32, wait: Wait, span: Span, stamps: Stamps) {
+        let flight = Arc::clone(self);
+        self.place(node).crew.on_waiter(move || {
+            let place = flight.place(node);
+            // With no way to know when its work ends, a device is of no more use.
+            span.in_scope(wait).unwrap_or_else(|cause| flight.fail(place.lose(cause)));
+            drop(span);
+            flight.retire(flight.pass_on(flight.end(place, node, stamps)), place);
+        });
+    }
+
+    #[cold]
+    fn note_timings(&self, node: u32, (started, enqueued): (Duration, Duration)) {
+        let Some((start, timings)) = &self.clock else { return };
+        let (node, device) = (self.node(node).name.clone(), self.place(node).name.clone());
+        let mut timings = timings.lock();
+        timings.nodes.push(NodeTimings {
+            node,
+            device,
+            started,
+            enqueued,
+            finished: start.elapsed(),
+        });
+    }
+
+    #[inline(never)]
+    fn free_values(&self, node: u32) {
         self.each_use(node, |cell, _| {
             if self.cells[cell].uses.fetch_sub(1, AcqRel) == 1 {
                 self.free(cell);
             }
         });
+    }
+
+    /// Starts the children that are ready now, unless that is just one.
+    #[inline(always)]
+    fn end(self: &Arc<Self>, place: &Place, node: u32, stamps: Stamps) -> Next {
+        stamps.inspect(|&stamps| self.note_timings(node, stamps));
+        place.end_turn();
+        if !self.cells.is_empty() {
+            self.free_values(node);
+        }
         let children = if self.has_failed() { &[] } else { &self.node(node).children[..] };
         let mut ready = children.iter().copied().filter(|&child| {
-            let parents = self.node(child).parents;
+            let parents = self.layout.parents[child as usize];
             parents == 1 || self.arrivals[child as usize].fetch_add(1, AcqRel) + 1 == parents
         });
-        let Some(first) = ready.next() else {
-            if self.unfinished.fetch_sub(1, AcqRel) == 1 {
-                self.conclude_on(place);
-            }
-            return None;
-        };
-        let Some(second) = ready.next() else { return Some(first) };
+        let Some(first) = ready.next() else { return Next::Retire };
+        let Some(second) = ready.next() else { return Next::Child(first) };
         let ready = Vec::from_iter([first, second].into_iter().chain(ready));
         // The first takes this node's place in the count.
         self.unfinished.fetch_add(ready.len() - 1, Relaxed);
         self.dispatch(ready);
-        None
+        Next::Nothing
     }
 
-    /// No node is in flight, and none will be. `place` is one of the run's.
-    pub(super) fn conclude_on(self: &Arc<Self>, place: &Place) {
-        let flight = Arc::clone(self);
-        place.crew.on_waiter(move || flight.deliver());
+    /// Not at once: freeing its memory serves a device's line, which may be what has called this.
+    pub(super) fn deliver_later(self: Arc<Self>, place: &Place) {
+        place.crew.on_waiter(move || self.deliver(None));
     }
 
-    fn deliver(&self) {
-        let span = self.inner_span(|run| tracing::info_span!(parent: run, "result")).entered();
+    /// No node is in flight, and none will be. A callback goes to a waiter of `place`, one of the run's.
+    fn deliver(&self, place: Option<&Place>) {
+        let span = self.inner_span(|run| tracing::info_span!(parent: run, "result"));
+        let entered = span.enter();
         let Ending { mut state, error, promise, passes } = self.wind_up();
         state.forget_choices();
         let timings = self.clock.as_ref().map(|(start, timings)| super::Timings {
@@ -147,7 +189,16 @@ impl Flight {
             ..std::mem::take(&mut *timings.lock())
         });
         let result = error.map_or(Ok(()), Err);
-        promise.keep(Finished { id: self.id, result, context: (), state, timings });
-        drop((span, passes));
+        let finished = Finished { id: self.id, result, context: (), state, timings };
+        let Some(callback) = promise.keep_unless_called_back(finished) else { return };
+        drop(entered);
+        let call = move || {
+            span.in_scope(callback);
+            drop((span, passes));
+        };
+        match place {
+            Some(place) => place.crew.on_waiter(call),
+            None => call(),
+        }
     }
 }

@@ -39,26 +39,28 @@ pub fn promise<T>() -> (Promise<T>, Pending<T>) {
 impl<T> Promise<T> {
     /// Never unwinds, whatever the receiver does.
     pub fn keep(self, result: T) {
+        self.keep_unless_called_back(result).into_iter().for_each(|call| call());
+    }
+
+    /// The same, but it leaves the receiver's callback, if there is one, for the caller to run.
+    pub fn keep_unless_called_back(self, result: T) -> Option<impl FnOnce()> {
         let mut slot = self.0.slot.lock();
-        match std::mem::replace(&mut *slot, Slot::Empty) {
-            Slot::Callback(callback) => {
-                drop(slot);
-                contain_callback(|| callback(result));
+        let receiver = match std::mem::replace(&mut *slot, Slot::Empty) {
+            Slot::Callback(callback) => return Some(move || contain_callback(|| callback(result))),
+            receiver => receiver,
+        };
+        *slot = Slot::Ready(result);
+        drop(slot);
+        contain_callback(|| {
+            match receiver {
+                Slot::Waker(waker) => waker.wake(),
+                Slot::Blocked => self.0.arrived.notify_all(),
+                _ => {}
             }
-            receiver => {
-                *slot = Slot::Ready(result);
-                drop(slot);
-                contain_callback(|| {
-                    match receiver {
-                        Slot::Waker(waker) => waker.wake(),
-                        Slot::Blocked => self.0.arrived.notify_all(),
-                        _ => {}
-                    }
-                    // With no receiver left, this drops the result.
-                    drop(self);
-                });
-            }
-        }
+            // With no receiver left, this drops the result.
+            drop(self);
+        });
+        None
     }
 }
 
