@@ -76,7 +76,6 @@ struct Workspaces;
 #[doc = include_str!("../docs/wgpu.md")]
 struct OnWgpu;
 
-
 #[cfg(all(doctest, feature = "runtime"))]
 #[doc = include_str!("../docs/runtime.md")]
 struct Runtime;

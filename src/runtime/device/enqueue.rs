@@ -85,7 +85,7 @@ impl<B: Device> Body for Loaded<B> {
             if seat.residents[routine.index].has_args {
                 self.call_with_args(call, seat, &mut copies)
             } else {
-                seat.run(call, &mut [])
+                seat.run(call, &mut []).map_err(|error| flight.place(node).judge(error))
             }
         });
         outcome.unwrap_or_else(|error| flight.fail(error));
@@ -123,7 +123,8 @@ impl<B: Device> Loaded<B> {
         copies: &mut Copies,
     ) -> Result<(), RuntimeError> {
         self.fetch_inputs(call, copies)?;
-        seat.compute(call)?;
+        // Only here is an error sure to be this device's own.
+        seat.compute(call).map_err(|error| call.flight.place(call.node).judge(error))?;
         download_outputs(call, &self.hardware.streams[call.runner], copies)
     }
 
@@ -164,13 +165,10 @@ impl<B: Device> Loaded<B> {
 }
 
 impl<B: Device> Seat<B> {
-    /// Only here is an error sure to be this device's own.
     #[inline(always)]
     fn run(&self, call: &Call<'_>, args: &mut [Arg<'_, B>]) -> Result<(), RuntimeError> {
         let index = call.routine.index;
-        let outcome =
-            self.residents[index].workspace.run_bound(&self.lease, &self.kept[index], args);
-        outcome.map_err(|error| call.flight.place(call.node).judge(error.into()))
+        Ok(self.residents[index].workspace.run_bound(&self.lease, &self.kept[index], args)?)
     }
 
     fn compute(&self, call: &Call<'_>) -> Result<(), RuntimeError> {
