@@ -3,13 +3,13 @@
 use super::{
     Arg, Id, Lease, Lifetime, Operator, Phase, WorkspaceError,
     layout::Shape,
-    lease::Occupied,
     node::Node,
     pack::Call,
     prepared::{Prepared, Shared},
+    stage::Turn,
 };
 use crate::{
-    Error, Pool,
+    Error, Pool, View,
     backend::{Backend, Host},
     pool::Guest,
     sync::Mutex,
@@ -103,7 +103,7 @@ impl<B: Backend> Workspace<B> {
         if !self.pool.is_same_pool(lease.pool()) {
             return Err(WorkspaceError::ForeignPool);
         }
-        let (passing, _turn) = lease.occupy(self.node.name(), self.shape(Lifetime::Temporary))?;
+        let room = lease.occupy(self.node.name(), self.shape(Lifetime::Temporary))?;
         let kept = loop {
             match self.persistent_on(lease.stream())? {
                 Some(kept) => break kept,
@@ -139,7 +139,7 @@ impl<B: Backend> Workspace<B> {
     #[inline]
     fn run_in(
         &self,
-        room: Occupied<'_, B>,
+        (passing, _turn): (View<'_, u8, B>, Turn<'_>),
         lease: &Lease<B>,
         kept: &Guest<B>,
         args: &mut [Arg<'_, B>],

@@ -60,6 +60,7 @@ pub(super) fn transfer(target: Target<'_>, source: Source<'_>) -> Result<(), Err
             target.set_zero()?;
             with_view!(Source, source, it => it.read_into(&mut target))
         }
+        #[cfg(feature = "cuda")]
         (target, source) => {
             let bytes = with_view!(Source, source, it => it.read_to_vec())?;
             with_view!(Target, target, mut it => it.write_from(&bytes))
