@@ -5,4 +5,6 @@
 #[path = "../../tests/steps/strays.rs"]
 mod strays;
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = strays::run(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    strays::run(bytes);
+});
