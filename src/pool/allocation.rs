@@ -214,17 +214,64 @@ impl<B: Backend> Allocation<B> {
     #[inline(always)]
     unsafe fn free_quickly(lane: NonNull<Lane<B>>, block: Held<B>) {
         // SAFETY: the allocation's unit keeps the lane.
-        let (home, Held { id, tag, .. }) = (unsafe { lane.as_ref() }, block);
-        let core = home.pool.core();
-        // Once the cache has the block, the pool may go at any moment; the thread's record stays.
-        let local = home.pool.local();
+        let (home, Held { record, tag, id }) = (unsafe { lane.as_ref() }, block);
         // SAFETY: the block is still live. The cache verifies what this only peeks at.
-        let is_small = unsafe { block.record() }.unverified_requested() <= core.config.small_limit;
+        let requested = unsafe { block.record() }.unverified_requested();
+        // SAFETY: the caller's promise.
+        unsafe {
+            if requested <= home.pool.core().config.small_limit {
+                Self::free_to_cache(lane, record, tag, id)
+            } else {
+                Self::free_locked(lane, record, tag, id, false)
+            }
+        }
+    }
+
+    /// Calls nothing but in its last step, and so has few registers to save.
+    ///
+    /// # Safety
+    ///
+    /// As for `free_quickly`.
+    #[inline(never)]
+    unsafe fn free_to_cache(
+        lane: NonNull<Lane<B>>,
+        record: NonNull<Record<IdOf<B>>>,
+        tag: Tag,
+        id: IdOf<B>,
+    ) {
+        // SAFETY: the allocation's unit keeps the lane.
+        let (home, block) = (unsafe { lane.as_ref() }, Held { record, tag, id });
+        let index = home.index;
+        // Once the cache has the block, the pool may go at any moment; the thread's record stays.
+        let is_cached = matches!(home.role, Role::Ordinary)
+            && home.pool.recent_local().is_some_and(|local| local.put_in_place(index, block));
+        if !is_cached {
+            // SAFETY: the caller's promise.
+            unsafe { Self::free_locked(lane, record, tag, id, true) }
+        }
+    }
+
+    /// A small block still goes to the cache, if that only lacks a stack for it or room on one.
+    ///
+    /// # Safety
+    ///
+    /// As for `free_quickly`.
+    #[inline(never)]
+    unsafe fn free_locked(
+        lane: NonNull<Lane<B>>,
+        record: NonNull<Record<IdOf<B>>>,
+        tag: Tag,
+        id: IdOf<B>,
+        is_small: bool,
+    ) {
+        // SAFETY: the allocation's unit keeps the lane.
+        let (home, block) = (unsafe { lane.as_ref() }, Held { record, tag, id });
+        let (core, local) = (home.pool.core(), home.pool.local());
         let index = home.index;
         if is_small
             && matches!(home.role, Role::Ordinary)
             && let Some(local) = &local
-            && local.try_cache(|cache| cache.put(index, block, local.bypass_from())) == Some(true)
+            && local.put(index, block)
         {
             return;
         }

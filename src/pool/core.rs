@@ -103,8 +103,8 @@ impl<B: Backend> Core<B> {
         if request.size <= self.config.small_limit && request.align <= self.config.backend.alignment
         {
             let size = block_size::<StoreOf<B>>(request.size, self.config.backend.alignment);
-            let cached = local.try_cache(|cache| cache.take(lane.index, size, request));
-            if let Some((block, address)) = cached.flatten() {
+            let cached = local.take(lane.index, size, request);
+            if let Some((block, address)) = cached {
                 return Some(Grant { home: lane.into(), block, address });
             }
         }

@@ -66,6 +66,7 @@ pub(crate) use apart::ChunkId;
 pub(crate) use buffer::equal_lengths;
 use bytemuck::Pod;
 use holder::{Holder, PoolHolder};
+use state::Grant;
 use std::{fmt, panic::Location, sync::Arc};
 use streams::{Lane, Role};
 use terms::Terms;
@@ -123,13 +124,15 @@ impl<B: Backend> Pool<B> {
             Some(size @ 1..=MAX_REQUEST) if self.terms.is_none() => {
                 self.core().alloc_quickly(&self.lane, Request { size, align, site })
             }
-            Some(size @ 1..=MAX_REQUEST) => self.grant_planned(Request { size, align, site }),
+            Some(size @ 1..=MAX_REQUEST) => {
+                self.grant_planned(Request { size, align, site }).map(Grant::in_registers)
+            }
             _ => None,
         };
         // Apart, so that the quick way's result stays in registers.
         let grant = match quick {
             Some(grant) => grant,
-            None => self.grant_slowly((len, size_of::<T>()), align, site)?,
+            None => self.grant_slowly((len, size_of::<T>()), align, site)?.in_registers(),
         };
         Ok(Uninit::new(Allocation::of(grant), len))
     }

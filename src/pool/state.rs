@@ -96,6 +96,16 @@ impl<B: Backend> Clone for Grant<B> {
 
 impl<B: Backend> Copy for Grant<B> {}
 
+impl<B: Backend> Grant<B> {
+    /// The same, without the padding of one that was returned through memory. Where it meets the quick
+    /// way's grant, that would otherwise be stored too and read back in wider words, which stalls.
+    #[inline(always)]
+    pub fn in_registers(self) -> Self {
+        let Self { home, block: Held { record, tag, id }, address } = self;
+        Self { home, block: Held { record, tag, id }, address }
+    }
+}
+
 pub(super) struct State<B: Backend> {
     pub heap: Heap<StoreOf<B>, Backing<B>>,
     /// One for each buffer, raw block and cached block, and one for all `Pool` values together.

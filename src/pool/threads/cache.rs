@@ -82,8 +82,14 @@ impl<B: Backend> Cache<B> {
     }
 
     /// Takes a live block, unless it is damaged, was requested at `bypass_from` or more, or does not fit.
+    /// Unless it `MAY_GROW`, its stack must have room too.
     #[inline(always)]
-    pub fn put(&mut self, lane: usize, block: Held<B>, bypass_from: usize) -> bool {
+    pub fn put<const MAY_GROW: bool>(
+        &mut self,
+        lane: usize,
+        block: Held<B>,
+        bypass_from: usize,
+    ) -> bool {
         // SAFETY: the caller has the block live.
         let record = unsafe { block.record() };
         let Some(body) = self.verify(record, &block) else { return false };
@@ -93,13 +99,15 @@ impl<B: Backend> Cache<B> {
         {
             return false;
         }
-        let tag = block.tag.unnoted().with_state(BlockState::Cached);
-        record.set_body(&self.key, block.id, Body { tag, ..body });
         let index = stack_index(lane, body.size);
-        if index >= self.stacks.len() {
+        if MAY_GROW && index >= self.stacks.len() {
             self.add_stacks(lane);
         }
-        self.stacks[index].push(Cached { block: Held { tag, ..block }, size: body.size });
+        let has_room = |stack: &&mut Vec<_>| MAY_GROW || stack.len() != stack.capacity();
+        let Some(stack) = self.stacks.get_mut(index).filter(has_room) else { return false };
+        let tag = block.tag.unnoted().with_state(BlockState::Cached);
+        stack.push(Cached { block: Held { tag, ..block }, size: body.size });
+        record.set_body(&self.key, block.id, Body { tag, ..body });
         self.bytes += body.size;
         self.load.sub(body.size, body.requested);
         self.has_load = true;

@@ -6,9 +6,9 @@ use crate::{
     backend::Backend,
     pool::{
         Error, PoolEvent,
-        core::Core,
+        core::{Core, Request},
         holder::Holder,
-        state::{State, StoreOf},
+        state::{Held, State, StoreOf},
         streams::{Lane, LaneEntry, Role},
     },
     sync::{Mutex, OwnerLock, local},
@@ -112,6 +112,31 @@ impl<'a, B: Backend> Local<'a, B> {
         Some(self.0.cache.try_lock()?.with(work))
     }
 
+    /// A cached block and its address. This and the next give up as `try_cache` does.
+    #[inline(always)]
+    pub fn take(&self, lane: usize, size: usize, request: Request) -> Option<(Held<B>, usize)> {
+        self.try_cache(
+            #[inline(always)]
+            move |cache| cache.take(lane, size, request),
+        )?
+    }
+
+    /// Whether the cache has taken the block, with no need to allocate for that.
+    #[inline(always)]
+    pub fn put_in_place(&self, lane: usize, block: Held<B>) -> bool {
+        let bypass_from = self.bypass_from();
+        self.try_cache(
+            #[inline(always)]
+            move |cache| cache.put::<false>(lane, block, bypass_from),
+        ) == Some(true)
+    }
+
+    /// Whether the cache has taken the block.
+    #[inline(never)]
+    pub fn put(&self, lane: usize, block: Held<B>) -> bool {
+        self.try_cache(|cache| cache.put::<true>(lane, block, self.bypass_from())) == Some(true)
+    }
+
     /// Settles the cache's counts, and runs `work` on it. `state` is that of the record's pool.
     #[inline(always)]
     pub fn cache_locked<R>(
@@ -202,13 +227,20 @@ impl<B: Backend> Holder<B> {
     /// `None` once the thread is ending, or if it first meets the pool after that was closed.
     #[inline(always)]
     pub fn local(&self) -> Option<Local<'_, B>> {
+        // SAFETY: `RECORDS` has just given it for this pool, and owns it.
+        self.recent_local()
+            .or_else(|| Some(Local(unsafe { &*self.find_record()?.cast() }, PhantomData)))
+    }
+
+    /// The same, but only if the thread has a shortcut to it.
+    #[inline(always)]
+    pub fn recent_local(&self) -> Option<Local<'_, B>> {
         let id = self.core().id;
         let (known, record) =
             RECENT.try_with(|recent| recent[id as usize % SHORTCUTS].get()).ok()?;
-        let record = if known == id { record } else { self.find_record()? };
         // SAFETY: ids are never reused, so this is a record of this pool's type. `RECORDS` owns it,
         // and forgets all shortcuts before it drops any.
-        Some(Local(unsafe { &*record.cast() }, PhantomData))
+        (known == id).then(|| Local(unsafe { &*record.cast() }, PhantomData))
     }
 
     #[cold]
