@@ -70,7 +70,7 @@ impl<B: Backend> PoolBuilder<B> {
             chunk_size: None,
             huge_threshold: None,
             thread_cache: 32 << 20,
-            cached_size_limit: 64 << 10,
+            cached_size_limit: if B::Memory::HAS_ADDRESSES { 64 << 10 } else { 1 << 20 },
             per_thread: ThreadSettings { reuse: true, bypass_threshold: None },
             checks: Checks::default(),
             handlers: Handlers::default(),
@@ -118,7 +118,8 @@ impl<B: Backend> PoolBuilder<B> {
         self
     }
 
-    /// The largest request that thread caches serve: 64 KiB by default, and at most 16 MiB.
+    /// The largest request that thread caches serve: at most 16 MiB. By default 64 KiB, and 1 MiB in
+    /// [opaque memory](crate::backend::OpaqueMemory).
     pub fn cached_size_limit(mut self, bytes: usize) -> Self {
         self.cached_size_limit = bytes;
         self

@@ -19,9 +19,6 @@ use std::{ops::Range, sync::Arc};
 /// Chunks for large requests are rounded up to this, as a GPU's driver would do anyway.
 const LARGE_CHUNK_UNIT: usize = 2 << 20;
 
-/// What the small side grows by.
-pub(super) const SMALL_STEP: usize = 2 << 20;
-
 /// The addresses that a request is about to take, whose free pages are not worth returning.
 #[derive(Clone)]
 pub(super) struct Spare {
@@ -75,10 +72,16 @@ impl<B: Backend> Core<B> {
     /// The least that the pool would like to grow by.
     pub fn step(&self, side: Side) -> usize {
         if side == Side::Small {
-            return SMALL_STEP;
+            return self.small_step();
         }
         let is_first = self.state.lock().reserved.now() == 0;
         if is_first { self.config.first_chunk_size } else { self.config.chunk_size }
+    }
+
+    /// What the small side grows by. With room for only a few of its blocks, a workload that repeats
+    /// would go on growing it for many rounds.
+    pub fn small_step(&self) -> usize {
+        (32 * self.config.small_limit).clamp(2 << 20, 32 << 20)
     }
 
     /// The bytes that hold `request` wherever they start.

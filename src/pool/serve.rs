@@ -4,7 +4,7 @@ use super::{
     Error,
     apart::ChunkId,
     core::{Core, Request},
-    grow::{Refusal, SMALL_STEP},
+    grow::Refusal,
     state::Grant,
     streams::{Lane, Role, SIDES, Side},
     threads::{Cache, Local},
@@ -108,7 +108,7 @@ impl<B: Backend> Core<B> {
             local.cache_locked(&mut self.state.lock(), |cache, state| {
                 let small = state.heap.chunks().filter(|(_, it)| it.data.side == Side::Small);
                 let room = small.map(|(_, chunk)| chunk.len - chunk.unmapped).sum::<usize>() / 4;
-                want.side == Side::Main || cache.bytes >= room.max(SMALL_STEP / 2)
+                want.side == Side::Main || cache.bytes >= room.max(self.small_step() / 2)
             })
         };
         let local =

@@ -28,12 +28,13 @@ on_sim!(many_equal_blocks_reserve_little_more_than_they_need, the_default_huge_t
 fn the_default_step_follows_the_growth_mode<B: Backend>(rig: &Rig<B>) {
     let pool = rig.builder().build().unwrap();
     assert_eq!(ledger(&pool).calls, 0);
-    drop(pool.alloc_bytes(MIB).unwrap());
+    drop(pool.alloc_bytes(MIB + 1).unwrap());
     let step = if rig.growth == Growth::Range { 2 * MIB } else { 64 * MIB };
     assert_eq!((pool.growth(), audit(&pool).reserved_bytes), (rig.growth, step));
     // Small blocks have memory of their own, so that cached ones do not split the large free blocks.
     drop(pool.alloc_bytes(1).unwrap());
-    assert_eq!(audit(&pool).reserved_bytes, step + 2 * MIB);
+    let small_step = if rig.is_opaque() { 32 * MIB } else { 2 * MIB };
+    assert_eq!(audit(&pool).reserved_bytes, step + small_step);
 }
 
 fn the_first_and_later_chunks_have_their_own_sizes<B: Backend>(rig: &Rig<B>) {
@@ -60,7 +61,7 @@ fn many_equal_blocks_reserve_little_more_than_they_need(rig: &Rig<Sim>) {
 
 fn blocks_merge_in_any_order_but_never_across_chunks<B: Backend>(rig: &Rig<B>) {
     for order in 0..24 {
-        let pool = rig.pool();
+        let pool = rig.uncached_pool();
         let mut held = Vec::from([MIB; 4].map(|it| pool.alloc_bytes(rig.filling(it)).unwrap()));
         // The digits of `order` in the factorial base pick one of the 24 permutations.
         for at in [order / 6, order / 2 % 3, order % 2, 0] {

@@ -3,7 +3,7 @@
 use crate::probe::{Ledger, Probe, SharedLedger};
 use device_buddy::{
     Error, Growth, OutOfMemory, Pod, Pool, PoolBuilder, Stats, View,
-    backend::{Backend, CpuMemory, Sim},
+    backend::{Backend, CpuMemory, OpaqueMemory, Sim},
 };
 use std::{
     any::TypeId,
@@ -160,6 +160,10 @@ impl<B: Backend> Rig<B> {
     /// The bytes that a descriptor takes from its block.
     pub fn header(&self) -> usize {
         if TypeId::of::<B::Memory>() == TypeId::of::<CpuMemory>() { 64 } else { 0 }
+    }
+
+    pub fn is_opaque(&self) -> bool {
+        TypeId::of::<B::Memory>() == TypeId::of::<OpaqueMemory>()
     }
 
     /// The request whose block takes exactly `bytes`.
