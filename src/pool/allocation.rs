@@ -200,6 +200,8 @@ impl<B: Backend> Allocation<B> {
             if tag.is_plain() && lane.as_ref().pool.core().source.backend.is_unused(&usage) {
                 drop(usage);
                 Self::free_quickly(lane, Held { record, tag, id });
+            } else if tag.is_planned() {
+                _ = Self::free_planned(lane, Held { record, tag, id }, usage);
             } else {
                 _ = Self::free_slowly(lane, Held { record, tag, id }, usage, true);
             }
