@@ -155,8 +155,8 @@ fn an_operator_is_prepared_once_and_its_weights_are_not_held_twice() -> Outcome 
 fn evicting_waits_for_runs_and_gives_back_every_byte() -> Outcome {
     let (latch, card) = (Latch::default(), Sim::new());
     let hold = || latch.function("hold").constant("w", vec![1u8; 3 * MIB]).input::<u8>("x", MIB);
-    let device = loaded(DeviceManager::builder("card", card.clone()), [hold()]);
-    let (spare, run) = (device.state("hold")?, start(&device, "hold"));
+    let device = loaded(DeviceManager::builder("card", card.clone()).runners(1), [hold()]);
+    let (spare, runs) = (device.state("hold")?, [(); 20].map(|()| start(&device, "hold")));
     latch.arrived.reaches(1);
     let evicted = device.evict_network_async("model");
     assert_is!(
@@ -168,7 +168,8 @@ fn evicting_waits_for_runs_and_gives_back_every_byte() -> Outcome {
 
     latch.open();
     evicted.wait()?;
-    assert!(run.is_ready());
+    assert!(runs.iter().all(Run::is_ready));
+    runs.into_iter().try_for_each(|run| run.wait().result)?;
     assert_eq!(
         (card.stats().reserved_bytes, device.available_memory()),
         (0, device.info().max_memory)
