@@ -114,7 +114,7 @@ impl Gpu {
             // Another thread's poll may have taken the callback, and not have called it yet.
             match receiver.recv_timeout(Duration::from_millis(1)) {
                 Ok(mapped) => return mapped.map_err(|error| self.mapping_failed(error)),
-                Err(RecvTimeoutError::Timeout) => drop(self.submit(None)?),
+                Err(RecvTimeoutError::Timeout) => _ = self.submit(None)?,
                 Err(error) => return Err(self.mapping_failed(error)),
             }
         }
