@@ -11,6 +11,7 @@
 //!
 //! - A [`Pool`] takes memory from a [`backend`] and hands out [`Buffer`]s, which return to it on drop.
 //! - An [`Arena`] is the same allocator for memory that you own: it hands out offsets.
+//! - [`Steps`] serve a repeating workload from a [`plan`], at fixed addresses and with no waste.
 //! - A [`workspace`] gives an operator its scratch memory and prepared weights, with no allocation per run.
 //! - Every block has a guarded [`Descriptor`], so damage is reported as [`Corruption`] rather than
 //!   followed.
@@ -22,16 +23,22 @@
 //! | `allocator-api2` | Its `Allocator` trait for host pools, so that `Vec`, `Box` and `hashbrown` maps live in one |
 //! | `trace` | `trace`: recording pools; reading and replaying RMM logs and PyTorch snapshots; the planner's CSV files |
 //! | `runtime` | `runtime`: device managers, and an executor of graphs that admits runs by their memory |
-//! | `serde` | Its traits for [`Stats`], [`BudgetUsage`] and [`Descriptor`] |
+//! | `serde` | Its traits for [`Stats`], [`Descriptor`] and the other plain figures |
 //! | `cli` | The `device-buddy` command |
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod arena;
 pub mod backend;
 mod block;
 #[cfg(any(feature = "cuda", feature = "wgpu", feature = "allocator-api2"))]
 pub mod interop;
+#[cfg(doctest)]
+mod manual;
 pub mod plan;
 mod pool;
+#[cfg(doctest)]
+mod ruled_out;
 #[cfg(feature = "runtime")]
 pub mod runtime;
 mod sync;
@@ -55,27 +62,3 @@ use trace::observer_from_environment;
 fn observer_from_environment() -> Result<Option<std::sync::Arc<dyn pool::Observer>>, Error> {
     Ok(None)
 }
-
-#[cfg(all(doctest, feature = "cuda"))]
-#[doc = include_str!("../README.md")]
-struct Readme;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/planner.md")]
-struct Planning;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/steps.md")]
-struct PlannedSteps;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/workspaces.md")]
-struct Workspaces;
-
-#[cfg(all(doctest, feature = "wgpu"))]
-#[doc = include_str!("../docs/wgpu.md")]
-struct OnWgpu;
-
-#[cfg(all(doctest, feature = "runtime"))]
-#[doc = include_str!("../docs/runtime.md")]
-struct Runtime;

@@ -1,7 +1,7 @@
 //! Sequences of allocations and frees, held in memory.
 
 use crate::{Outcome, subjects::Subject};
-use device_buddy::trace::{Action, LogReader};
+use device_buddy::trace::{Action, TraceReader};
 use std::{
     collections::HashMap,
     fs::{self, File},
@@ -52,7 +52,7 @@ impl Workload {
 
     fn read(path: &Path) -> Outcome<Self> {
         let (mut steps, mut live, mut vacant) = (Vec::new(), HashMap::new(), Vec::new());
-        for event in LogReader::new(File::open(path)?)? {
+        for event in TraceReader::new(File::open(path)?)? {
             let event = event?;
             if event.action == Action::Allocate && event.size > 0 {
                 let slot = vacant.pop().unwrap_or(live.len());

@@ -1,7 +1,7 @@
 //! Named, nested shares of a pool.
 
 use super::{Error, Pool, core::Core};
-use crate::backend::Backend;
+use crate::backend::{Backend, Host};
 use std::{
     fmt,
     sync::{
@@ -28,7 +28,7 @@ use std::{
 ///
 /// A budget caps requested bytes, and reserves none: the limits of budgets may add up to more than
 /// the pool's.
-pub struct Budget<B: Backend> {
+pub struct Budget<B: Backend = Host> {
     pool: Pool<B>,
     account: Arc<Account>,
 }
@@ -183,8 +183,13 @@ impl<B: Backend> Budget<B> {
         self.account.usage()
     }
 
-    /// Changes its limit. One below what it holds is refused with [`Error::LimitTooLow`].
-    pub fn resize(&self, limit: usize) -> Result<(), Error> {
+    /// Its own limit, not the pool's.
+    pub fn limit(&self) -> usize {
+        self.usage().limit
+    }
+
+    /// Changes its own limit, not the pool's. One below what it holds is refused with [`Error::LimitTooLow`].
+    pub fn set_limit(&self, limit: usize) -> Result<(), Error> {
         let _state = self.pool.core().state.lock();
         match self.account.bytes.load(Relaxed) {
             held if held > limit => return Err(Error::LimitTooLow { limit, held }),

@@ -44,17 +44,17 @@ pub enum Action {
 /// A log that cannot be read, and where.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-pub struct LogError {
+pub struct TraceError {
     /// The line, from 1; or 0 if the fault is no one line's.
     pub line: u64,
     /// What is wrong there.
-    pub fault: LogFault,
+    pub fault: TraceFault,
 }
 
-impl fmt::Display for LogError {
+impl fmt::Display for TraceError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.line, &self.fault) {
-            (0, LogFault::Snapshot { offset: Some(offset), fault }) => {
+            (0, TraceFault::Snapshot { offset: Some(offset), fault }) => {
                 write!(f, "byte {offset}: {fault}")
             }
             (0, fault) => fault.fmt(f),
@@ -104,7 +104,7 @@ pub enum SnapshotFault {
 /// What is wrong with a line of a log.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-pub enum LogFault {
+pub enum TraceFault {
     /// Reading or decompressing failed.
     #[error("{0}")]
     Io(#[from] io::Error),

@@ -1,6 +1,6 @@
 //! Finding a table's columns by name, and its rows after them.
 
-use super::{LogFault, lines::Lines, row::Row};
+use super::{TraceFault, lines::Lines, row::Row};
 
 /// A title or notes may stand above the header.
 const MAX_LINES_TO_HEADER: u64 = 100;
@@ -36,7 +36,10 @@ pub struct Header<const OPTIONAL: usize> {
 }
 
 impl<const OPTIONAL: usize> Format<OPTIONAL> {
-    pub fn find_header(&self, lines: &mut Lines<'_>) -> Result<Option<Header<OPTIONAL>>, LogFault> {
+    pub fn find_header(
+        &self,
+        lines: &mut Lines<'_>,
+    ) -> Result<Option<Header<OPTIONAL>>, TraceFault> {
         while lines.number < MAX_LINES_TO_HEADER && lines.advance()? {
             for mut row in SEPARATORS.map(Row::new) {
                 row.split(&lines.text);
@@ -49,7 +52,7 @@ impl<const OPTIONAL: usize> Format<OPTIONAL> {
         Ok(None)
     }
 
-    fn named_in(&self, row: &Row) -> Result<Option<Columns<OPTIONAL>>, LogFault> {
+    fn named_in(&self, row: &Row) -> Result<Option<Columns<OPTIONAL>>, TraceFault> {
         let named = |names: Names| {
             let is_named = move |at: usize| {
                 names.iter().any(|it| row.field(at).eq_ignore_ascii_case(it.as_bytes()))
@@ -62,7 +65,7 @@ impl<const OPTIONAL: usize> Format<OPTIONAL> {
         if let Some(names) =
             self.needed.iter().chain(&self.optional).find(|it| named(it).count() > 1)
         {
-            return Err(LogFault::RepeatedColumn(names[0]));
+            return Err(TraceFault::RepeatedColumn(names[0]));
         }
         let optional = self.optional.map(|it| named(it).next());
         Ok(Some(Columns { needed: [a, b, c], optional, width: row.filled_len() }))

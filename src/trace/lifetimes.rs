@@ -1,7 +1,7 @@
 //! Reading the planner's input, and writing it again with offsets.
 
 use super::{
-    Assumptions, LogError, LogFault,
+    Assumptions, TraceError, TraceFault,
     header::{Columns, Format},
     lines::decode,
     row::Row,
@@ -55,15 +55,15 @@ pub struct Lifetimes {
 
 impl Lifetimes {
     /// Reads all of it, up to [`Planner::MAX_ITEMS`] rows and 512 MiB.
-    pub fn read(input: impl Read) -> Result<Self, LogError> {
-        let mut table = Table::open(decode(input)?.0, &FORMAT, LogFault::NoLifetimesHeader)?;
+    pub fn read(input: impl Read) -> Result<Self, TraceError> {
+        let mut table = Table::open(decode(input)?.0, &FORMAT, TraceFault::NoLifetimesHeader)?;
         let mut all = Self { items: Vec::new(), text: Vec::new(), assumptions: table.assumptions };
         match table.columns.width {
             _ if !table.assumptions.lacks_header => all.keep(&table.row, table.columns),
             4 => all.text.extend(b"id,lower,upper,size,\n"),
             _ => all.text.extend(b"id,lower,upper,size,alignment,\n"),
         }
-        all.read_rows(&mut table).map_err(|fault| LogError { line: table.line(), fault })?;
+        all.read_rows(&mut table).map_err(|fault| TraceError { line: table.line(), fault })?;
         Ok(Self { assumptions: table.assumptions, ..all })
     }
 
@@ -94,13 +94,13 @@ impl Lifetimes {
         output.flush()
     }
 
-    fn read_rows(&mut self, table: &mut Table<'_, 2>) -> Result<(), LogFault> {
+    fn read_rows(&mut self, table: &mut Table<'_, 2>) -> Result<(), TraceFault> {
         let mut sum = 0;
         while table.advance()? {
             let item = parse_item(table)?;
             if self.items.len() > 1 && item.size() as u128 == sum && is_named_total(&table.row) {
                 let expected = "a buffer's, not the total of the rows above";
-                return Err(LogFault::BadValue {
+                return Err(TraceFault::BadValue {
                     column: "size",
                     value: item.size().to_string(),
                     expected,
@@ -110,7 +110,7 @@ impl Lifetimes {
             self.items.push(item);
             self.keep(&table.row, table.columns);
             if self.items.len() > Planner::MAX_ITEMS || self.text.len() > MAX_TEXT_BYTES {
-                return Err(LogFault::TooManyLifetimes);
+                return Err(TraceFault::TooManyLifetimes);
             }
         }
         Ok(())
@@ -143,7 +143,7 @@ fn is_named_total(row: &Row) -> bool {
     (0..row.len()).any(|at| row.field(at).eq_ignore_ascii_case(b"total"))
 }
 
-fn parse_item(table: &Table<'_, 2>) -> Result<Item, LogFault> {
+fn parse_item(table: &Table<'_, 2>) -> Result<Item, TraceFault> {
     let ([lower, upper, size], [alignment, _]) = table.values();
     let start = parse(lower, "lower", TIME, parse_whole)?;
     let end = parse(upper, "upper", TIME, parse_whole)?;

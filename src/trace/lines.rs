@@ -1,6 +1,6 @@
 //! A file as numbered lines of bounded length, plain or gzipped.
 
-use super::{LogError, LogFault};
+use super::{TraceError, TraceFault};
 use flate2::bufread::MultiGzDecoder;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 
@@ -28,7 +28,7 @@ impl<'a> Lines<'a> {
     }
 
     /// Reads the next line, which LF, CRLF or CR ends. False at the end of the file.
-    pub fn advance(&mut self) -> Result<bool, LogFault> {
+    pub fn advance(&mut self) -> Result<bool, TraceFault> {
         self.text.clear();
         (self.number, self.has_ending) = (self.number + 1, false);
         loop {
@@ -50,7 +50,7 @@ impl<'a> Lines<'a> {
             let ending = buffered.iter().position(|byte| matches!(byte, b'\n' | b'\r'));
             let len = ending.unwrap_or(buffered.len());
             if self.text.len() + len > MAX_LINE_BYTES {
-                return Err(LogFault::LineTooLong);
+                return Err(TraceFault::LineTooLong);
             }
             self.text.extend_from_slice(&buffered[..len]);
             self.after_carriage_return = buffered.get(len) == Some(&b'\r');
@@ -58,7 +58,7 @@ impl<'a> Lines<'a> {
             self.input.consume(len + usize::from(self.has_ending));
             self.bytes += len as u64 + 1;
             if self.bytes > MAX_LOG_BYTES {
-                return Err(LogFault::TooLong);
+                return Err(TraceFault::TooLong);
             }
             if self.has_ending {
                 return Ok(true);
@@ -71,18 +71,18 @@ impl<'a> Lines<'a> {
 type Decoded<'a> = (Box<dyn BufRead + 'a>, Vec<u8>);
 
 /// Tells gzip from the rest by content, and skips a byte-order mark.
-pub fn decode<'a>(input: impl Read + 'a) -> Result<Decoded<'a>, LogError> {
-    decode_boxed(Box::new(input)).map_err(|fault| LogError { line: 1, fault })
+pub fn decode<'a>(input: impl Read + 'a) -> Result<Decoded<'a>, TraceError> {
+    decode_boxed(Box::new(input)).map_err(|fault| TraceError { line: 1, fault })
 }
 
-fn decode_boxed<'a>(mut input: Box<dyn Read + 'a>) -> Result<Decoded<'a>, LogFault> {
+fn decode_boxed<'a>(mut input: Box<dyn Read + 'a>) -> Result<Decoded<'a>, TraceFault> {
     let mut start = first_bytes(&mut input)?;
     if start.starts_with(&[0x1f, 0x8b]) {
         input = Box::new(MultiGzDecoder::new(BufReader::new(Cursor::new(start).chain(input))));
         start = first_bytes(&mut input)?;
     }
     match start[..] {
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => return Err(LogFault::Utf16),
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => return Err(TraceFault::Utf16),
         [0xef, 0xbb, 0xbf] => start.clear(),
         _ => {}
     }

@@ -1,13 +1,13 @@
 //! Recording a pool's allocations, and replaying RMM logs and PyTorch snapshots through one.
 //!
 //! ```
-//! use device_buddy::{Pool, backend::Sim, trace::{LogReader, Replay}};
+//! use device_buddy::{Pool, backend::Sim, trace::{Replay, TraceReader}};
 //!
 //! let log = "Thread,Time,Action,Pointer,Size,Stream\n\
 //!            0,00:00:00.000001,allocate,0x1,4096,0x0\n\
 //!            0,00:00:00.000002,free,0x1,4096,0x0\n";
 //! let pool = Pool::builder(Sim::new()).build()?;
-//! let report = Replay::new(&pool).run(LogReader::new(log.as_bytes())?)?;
+//! let report = Replay::new(&pool).run(TraceReader::new(log.as_bytes())?)?;
 //! assert_eq!(report.peak_live_bytes, 4096);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
@@ -27,6 +27,7 @@ mod planned;
 mod reader;
 mod record;
 mod replay;
+mod report;
 mod row;
 mod script;
 mod snapshot;
@@ -35,14 +36,14 @@ mod table;
 mod verify;
 mod writer;
 
-pub use event::{Action, Event, LogError, LogFault, SnapshotFault};
+pub use event::{Action, Event, SnapshotFault, TraceError, TraceFault};
 pub use lifetimes::Lifetimes;
 pub use models::{Modelled, Policy};
 pub use page::Timeline;
-pub use reader::LogReader;
 pub use record::Recorder;
 pub(crate) use record::observer_from_environment;
-pub use replay::{Replay, ReplayError, Report};
+pub use replay::Replay;
+pub use report::{ReplayError, Report};
 pub use script::Gaps;
 pub use source::{Assumptions, TraceReader};
 pub use verify::Verify;

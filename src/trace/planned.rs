@@ -1,6 +1,6 @@
 //! Planning a whole trace as one step.
 
-use super::{Event, LogError, ReplayError, perform::at_line, script::Script};
+use super::{Event, ReplayError, TraceError, perform::at_line, script::Script};
 use crate::{
     Pool, Steps,
     backend::Backend,
@@ -21,7 +21,7 @@ pub struct Forecast {
 impl Forecast {
     /// Returns the events too, since they are needed again.
     pub fn read(
-        events: impl Iterator<Item = Result<Event, LogError>>,
+        events: impl Iterator<Item = Result<Event, TraceError>>,
     ) -> Result<(Self, Vec<Event>), ReplayError> {
         let (mut script, mut kept, mut steps) = (Script::new(), Vec::new(), Vec::new());
         let (mut course, mut live) = (Course::default(), Vec::new());

@@ -1,16 +1,12 @@
 //! Reading RMM's CSV logs.
 
 use super::{
-    Action, Assumptions, Event, LogError, LogFault,
+    Action, Assumptions, Event, TraceError, TraceFault,
     header::{Columns, Format},
-    lines::decode,
     origins::Origins,
     table::{BYTES, Table, parse, parse_whole},
 };
-use std::{
-    fmt,
-    io::{BufRead, Read},
-};
+use std::io::BufRead;
 
 const HANDLE: &str = "0x and hex digits, or a whole number";
 
@@ -30,7 +26,7 @@ const FORMAT: Format<4> = Format {
     },
 };
 
-/// The events of an RMM log of any age, plain or gzipped, read as they are needed.
+/// The events of an RMM log of any age, read as they are needed.
 ///
 /// It finds the columns `Action`, `Pointer` and `Size`, and any `Thread`, `Stream`, `Label` and `Site`,
 /// by name, in any order and letter case, and ignores the rest. It ends after its first error.
@@ -42,12 +38,8 @@ pub struct LogReader<'a> {
 
 impl<'a> LogReader<'a> {
     /// Reads as far as the header.
-    pub fn new(input: impl Read + 'a) -> Result<Self, LogError> {
-        Self::decoded(decode(input)?.0)
-    }
-
-    pub(super) fn decoded(input: Box<dyn BufRead + 'a>) -> Result<Self, LogError> {
-        let table = Table::open(input, &FORMAT, LogFault::NoHeader)?;
+    pub fn new(input: Box<dyn BufRead + 'a>) -> Result<Self, TraceError> {
+        let table = Table::open(input, &FORMAT, TraceFault::NoHeader)?;
         Ok(Self { table, origins: Origins::default(), has_ended: false })
     }
 
@@ -56,11 +48,11 @@ impl<'a> LogReader<'a> {
         self.table.assumptions
     }
 
-    fn read_event(&mut self) -> Result<Option<Event>, LogFault> {
+    fn read_event(&mut self) -> Result<Option<Event>, TraceFault> {
         self.table.advance()?.then(|| self.parse_row()).transpose()
     }
 
-    fn parse_row(&mut self) -> Result<Event, LogFault> {
+    fn parse_row(&mut self) -> Result<Event, TraceFault> {
         let ([action, pointer, size], [thread, stream, label, site]) = self.table.values();
         let origin = String::from_utf8_lossy(if label.is_empty() { site } else { label });
         Ok(Event {
@@ -77,21 +69,15 @@ impl<'a> LogReader<'a> {
 }
 
 impl Iterator for LogReader<'_> {
-    type Item = Result<Event, LogError>;
+    type Item = Result<Event, TraceError>;
 
     fn next(&mut self) -> Option<Self::Item> {
         if self.has_ended {
             return None;
         }
-        let next = self.read_event().map_err(|fault| LogError { line: self.table.line(), fault });
+        let next = self.read_event().map_err(|fault| TraceError { line: self.table.line(), fault });
         self.has_ended = !matches!(next, Ok(Some(_)));
         next.transpose()
-    }
-}
-
-impl fmt::Debug for LogReader<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LogReader").field("line", &self.table.line()).finish_non_exhaustive()
     }
 }
 

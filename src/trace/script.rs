@@ -1,7 +1,7 @@
 //! Turning a log's pointers, threads and streams into small numbers, so that replaying them needs
 //! no hashing.
 
-use super::{Action, Event, LogError, LogFault};
+use super::{Action, Event, TraceError, TraceFault};
 use hashbrown::{HashMap, hash_map::Entry};
 use std::hash::Hash;
 
@@ -86,7 +86,7 @@ impl Script {
         }
     }
 
-    pub fn translate(&mut self, event: &Event, steps: &mut Vec<Step>) -> Result<(), LogError> {
+    pub fn translate(&mut self, event: &Event, steps: &mut Vec<Step>) -> Result<(), TraceError> {
         let Event { line, action, pointer, size, .. } = *event;
         self.last_line = line;
         // All empty allocations may share the null pointer, and need not be freed.
@@ -109,8 +109,8 @@ impl Script {
                     _ if is_empty => steps.push(self.free(step)),
                     Entry::Vacant(entry) => _ = entry.insert(step),
                     Entry::Occupied(entry) => {
-                        let fault = LogFault::StillLive { pointer, since: entry.get().line };
-                        return Err(LogError { line, fault });
+                        let fault = TraceFault::StillLive { pointer, since: entry.get().line };
+                        return Err(TraceError { line, fault });
                     }
                 }
             }

@@ -1,6 +1,6 @@
 //! A trace of either format, told apart by its content.
 
-use super::{Event, LogError, LogReader, lines::decode, snapshot};
+use super::{Event, TraceError, lines::decode, reader::LogReader, snapshot};
 use std::{fmt, io::Read, vec};
 
 /// The events of an RMM log or a PyTorch snapshot, plain or gzipped.
@@ -31,16 +31,16 @@ pub struct Assumptions {
 
 impl<'a> TraceReader<'a> {
     /// Of a snapshot with several devices, takes the one with the most entries.
-    pub fn new(input: impl Read + 'a) -> Result<Self, LogError> {
+    pub fn new(input: impl Read + 'a) -> Result<Self, TraceError> {
         Self::open(input, None)
     }
 
     /// Of a snapshot, takes this device. A log has only one.
-    pub fn for_device(input: impl Read + 'a, device: usize) -> Result<Self, LogError> {
+    pub fn for_device(input: impl Read + 'a, device: usize) -> Result<Self, TraceError> {
         Self::open(input, Some(device))
     }
 
-    fn open(input: impl Read + 'a, device: Option<usize>) -> Result<Self, LogError> {
+    fn open(input: impl Read + 'a, device: Option<usize>) -> Result<Self, TraceError> {
         let (input, start) = decode(input)?;
         Ok(Self(match start[..] {
             [snapshot::PROTO, ..=0x1f, ..] => {
@@ -48,7 +48,7 @@ impl<'a> TraceReader<'a> {
                     snapshot::Snapshot::read(input, device)?;
                 Format::Snapshot(events.into_iter(), assumptions)
             }
-            _ => Format::Log(Box::new(LogReader::decoded(input)?)),
+            _ => Format::Log(Box::new(LogReader::new(input)?)),
         }))
     }
 
@@ -62,7 +62,7 @@ impl<'a> TraceReader<'a> {
 }
 
 impl Iterator for TraceReader<'_> {
-    type Item = Result<Event, LogError>;
+    type Item = Result<Event, TraceError>;
 
     fn next(&mut self) -> Option<Self::Item> {
         match &mut self.0 {

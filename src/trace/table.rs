@@ -1,7 +1,7 @@
 //! The rows of a CSV file as people and their tools save it.
 
 use super::{
-    Assumptions, LogError, LogFault,
+    Assumptions, TraceError, TraceFault,
     header::{Columns, Format, Header, MAX_BLANK_ROWS},
     lines::Lines,
     row::Row,
@@ -23,13 +23,13 @@ impl<'a, const OPTIONAL: usize> Table<'a, OPTIONAL> {
     pub fn open(
         input: Box<dyn BufRead + 'a>,
         format: &Format<OPTIONAL>,
-        no_header: LogFault,
-    ) -> Result<Self, LogError> {
+        no_header: TraceFault,
+    ) -> Result<Self, TraceError> {
         let mut lines = Lines::new(input);
         let Header { row, columns, is_assumed } = format
             .find_header(&mut lines)
-            .map_err(|fault| LogError { line: lines.number, fault })?
-            .ok_or(LogError { line: 1, fault: no_header })?;
+            .map_err(|fault| TraceError { line: lines.number, fault })?
+            .ok_or(TraceError { line: 1, fault: no_header })?;
         let assumptions = Assumptions { lacks_header: is_assumed, ..Assumptions::default() };
         Ok(Self { lines, row, columns, assumptions, has_row: is_assumed })
     }
@@ -39,7 +39,7 @@ impl<'a, const OPTIONAL: usize> Table<'a, OPTIONAL> {
     }
 
     /// Reads the next row that is not blank. False at the end of the file.
-    pub fn advance(&mut self) -> Result<bool, LogFault> {
+    pub fn advance(&mut self) -> Result<bool, TraceFault> {
         for _ in 0..=MAX_BLANK_ROWS {
             let has_line = std::mem::take(&mut self.has_row) || self.lines.advance()?;
             let row = &mut self.row;
@@ -55,12 +55,12 @@ impl<'a, const OPTIONAL: usize> Table<'a, OPTIONAL> {
                 0 => {}
                 // Too many is a separator inside a number.
                 _ if found > expected || row.len() < expected => {
-                    return Err(LogFault::FieldCount { found, expected });
+                    return Err(TraceFault::FieldCount { found, expected });
                 }
                 _ => return Ok(true),
             }
         }
-        Err(LogFault::TooManyBlankRows)
+        Err(TraceFault::TooManyBlankRows)
     }
 
     /// The row's values for the needed and the optional columns. A missing one is empty.
@@ -77,10 +77,10 @@ pub fn parse<T>(
     column: &'static str,
     expected: &'static str,
     parser: impl FnOnce(&str) -> Option<T>,
-) -> Result<T, LogFault> {
+) -> Result<T, TraceFault> {
     str::from_utf8(field).ok().and_then(parser).ok_or_else(|| {
         let value = String::from_utf8_lossy(field).chars().take(40).collect();
-        LogFault::BadValue { column, value, expected }
+        TraceFault::BadValue { column, value, expected }
     })
 }
 

@@ -4,7 +4,7 @@ use crate::common::*;
 use device_buddy::{
     Pool,
     backend::Sim,
-    trace::{LogReader, Modelled, Policy, Replay},
+    trace::{Modelled, Policy, Replay, TraceReader},
 };
 
 #[derive(Clone, Copy)]
@@ -29,7 +29,8 @@ fn modelled(steps: &[Do], limit_mib: Option<usize>) -> [Modelled; 3] {
         + &String::from_iter(steps.iter().enumerate().map(row));
     let pool = Pool::builder(Sim::new()).limit(limit_mib.map_or(usize::MAX, |mib| mib * MIB));
     let pool = pool.build().unwrap();
-    let report = Replay::new(&pool).compare().run(LogReader::new(log.as_bytes()).unwrap()).unwrap();
+    let report =
+        Replay::new(&pool).compare().run(TraceReader::new(log.as_bytes()).unwrap()).unwrap();
     let policies = [Policy::TorchDefault, Policy::TorchExpandable, Policy::PowerOfTwo];
     assert!(report.models.iter().map(|model| model.policy).eq(policies));
     report.models.try_into().unwrap()

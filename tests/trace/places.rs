@@ -4,7 +4,7 @@ use crate::common::*;
 use device_buddy::{
     Pool,
     backend::{BackendError, Sim},
-    trace::{LogReader, Replay, ReplayError, Report, Verify},
+    trace::{Replay, ReplayError, Report, TraceReader, Verify},
 };
 
 /// Replays rows of `thread,action,pointer,size,stream` on stalled streams. Returns the addresses of
@@ -20,10 +20,10 @@ fn replay(rows: &[impl AsRef<str>]) -> (Vec<u64>, usize, Report) {
         Ok(sim.new_stream()).inspect(|stream| stream.stall())
     };
     let replay = Replay::new(&pool).verify(Verify::Addresses).streams(new_stream).log(&mut output);
-    let report = replay.run(LogReader::new(input.as_bytes()).unwrap()).unwrap();
+    let report = replay.run(TraceReader::new(input.as_bytes()).unwrap()).unwrap();
     assert_eq!(pool.stats().live_blocks, 0);
 
-    let events = |log| LogReader::new(log).unwrap().map(Result::unwrap);
+    let events = |log| TraceReader::new(log).unwrap().map(Result::unwrap);
     let places = |log| events(log).map(|it| (it.thread, it.stream)).take(rows.len());
     assert!(places(&output[..]).eq(places(input.as_bytes())));
     let allocations =
@@ -80,7 +80,7 @@ fn a_stream_that_cannot_be_made_or_read_is_an_error() {
     let run = |stream: &str| {
         let log = format!("Action,Pointer,Size,Stream\nallocate,1,1,{stream}");
         let replay = Replay::new(&pool).streams(|| Err(BackendError::OutOfMemory));
-        replay.run(LogReader::new(log.as_bytes()).unwrap())
+        replay.run(TraceReader::new(log.as_bytes()).unwrap())
     };
     assert!(run("").is_ok() && run("0.0").is_ok());
     assert!(matches!(run("0x50\nfree,1,1,0"), Err(ReplayError::Pool { line: 2, .. })));

@@ -3,7 +3,7 @@
 use crate::common::*;
 use device_buddy::trace::{
     Action::{self, Allocate, AllocateFailure, Free, Reallocate},
-    LogError, LogFault, LogReader,
+    TraceError, TraceFault, TraceReader,
 };
 use std::io::{self, Read};
 
@@ -18,11 +18,11 @@ const SMALL_ROWS: [Row; 6] = [
     (Free, 0x7f00, 2 * MIB),
 ];
 
-fn read_from(input: impl Read) -> Result<Vec<Row>, LogError> {
-    LogReader::new(input)?.map(|event| event.map(|it| (it.action, it.pointer, it.size))).collect()
+fn read_from(input: impl Read) -> Result<Vec<Row>, TraceError> {
+    TraceReader::new(input)?.map(|event| event.map(|it| (it.action, it.pointer, it.size))).collect()
 }
 
-fn read(log: impl AsRef<[u8]>) -> Result<Vec<Row>, LogError> {
+fn read(log: impl AsRef<[u8]>) -> Result<Vec<Row>, TraceError> {
     read_from(log.as_ref())
 }
 
@@ -80,7 +80,7 @@ fn every_spelling_that_rmm_has_used_is_read() {
 fn events_know_their_lines() {
     for ending in ["\n", "\r\n", "\r"] {
         let log = format!("title\n{}", log_of(&["free,1,1", "", "free,2,2"])).replace('\n', ending);
-        let lines = LogReader::new(log.as_bytes()).unwrap().map(|event| event.unwrap().line);
+        let lines = TraceReader::new(log.as_bytes()).unwrap().map(|event| event.unwrap().line);
         assert_eq!(Vec::from_iter(lines), [3, 5]);
     }
 }
@@ -107,7 +107,7 @@ fn a_log_that_is_cut_off_anywhere_gives_its_whole_rows_and_says_so() {
     for whole in [gzip(SMALL), SMALL.into()] {
         let mut counts = Vec::new();
         for len in 2..whole.len() {
-            let Ok(mut reader) = LogReader::new(&whole[..len]) else { continue };
+            let Ok(mut reader) = TraceReader::new(&whole[..len]) else { continue };
             let rows = Vec::from_iter(
                 reader.by_ref().map(Result::unwrap).map(|it| (it.action, it.pointer, it.size)),
             );
@@ -129,7 +129,7 @@ fn a_log_that_is_cut_off_anywhere_gives_its_whole_rows_and_says_so() {
 
 #[test]
 fn the_end_of_a_log_is_read_with_no_header() {
-    let reader = LogReader::new(&SMALL.as_bytes()[50..]).unwrap();
+    let reader = TraceReader::new(&SMALL.as_bytes()[50..]).unwrap();
     assert!(reader.assumptions().lacks_header);
     assert_eq!(read(&SMALL[50..]).unwrap(), SMALL_ROWS[1..]);
 }
@@ -145,7 +145,7 @@ fn the_logs_of_rmms_first_logger_are_read() {
         [(Allocate, 0x7f00, 512), (Reallocate, 0x7f00, 1024), (Free, 0x7f00, 0)]
     );
     let pool = device_buddy::Pool::builder(device_buddy::backend::Sim::new()).build().unwrap();
-    let events = || LogReader::new(log.as_bytes()).unwrap();
+    let events = || TraceReader::new(log.as_bytes()).unwrap();
     let report = device_buddy::trace::Replay::new(&pool).run(events()).unwrap();
     assert_eq!((report.peak_live_bytes, report.gaps), (1024, Default::default()));
     assert_eq!(events().next().unwrap().unwrap().origin.as_deref(), Some("join.cu:40"));
@@ -154,7 +154,7 @@ fn the_logs_of_rmms_first_logger_are_read() {
 #[test]
 fn endless_blank_rows_are_not_read_to_their_end() {
     let error = read_from(SMALL.as_bytes().chain(io::repeat(b'\n'))).unwrap_err();
-    assert!(matches!(error.fault, LogFault::TooManyBlankRows), "{error}");
+    assert!(matches!(error.fault, TraceFault::TooManyBlankRows), "{error}");
 }
 
 #[test]
@@ -163,7 +163,7 @@ fn a_damaged_gzip_file_is_an_error() {
     let mut wrong_checksum = whole.clone();
     wrong_checksum[whole.len() - 8] ^= 1;
     let error = read(wrong_checksum).unwrap_err();
-    assert!(matches!(error, LogError { line: 8, fault: LogFault::Io(_), .. }), "{error}");
+    assert!(matches!(error, TraceError { line: 8, fault: TraceFault::Io(_), .. }), "{error}");
 }
 
 #[test]
@@ -213,12 +213,12 @@ fn files_that_are_not_logs_are_refused() {
 #[test]
 fn an_endless_line_is_not_read_to_its_end() {
     let error = read_from(SMALL.as_bytes().chain(io::repeat(b'x'))).unwrap_err();
-    assert!(matches!(error, LogError { line: 8, fault: LogFault::LineTooLong, .. }), "{error}");
+    assert!(matches!(error, TraceError { line: 8, fault: TraceFault::LineTooLong, .. }), "{error}");
 }
 
 #[test]
 fn the_reader_ends_after_its_first_error() {
     let log = log_of(&["free,1,1", "oops", "free,2,2"]);
-    let outcomes = LogReader::new(log.as_bytes()).unwrap().map(|event| event.is_ok());
+    let outcomes = TraceReader::new(log.as_bytes()).unwrap().map(|event| event.is_ok());
     assert_eq!(Vec::from_iter(outcomes), [true, false]);
 }

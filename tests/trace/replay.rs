@@ -4,7 +4,7 @@ use crate::common::*;
 use device_buddy::{
     Error, Growth, Pool,
     backend::Sim,
-    trace::{Action, Gaps, LogReader, Replay, ReplayError, Report, Verify},
+    trace::{Action, Gaps, Replay, ReplayError, Report, TraceReader, Verify},
 };
 use std::fs::File;
 
@@ -12,8 +12,8 @@ fn pool() -> Pool<Sim> {
     Pool::builder(Sim::new()).build().unwrap()
 }
 
-fn events(log: &str) -> LogReader<'_> {
-    LogReader::new(log.as_bytes()).unwrap()
+fn events(log: &str) -> TraceReader<'_> {
+    TraceReader::new(log.as_bytes()).unwrap()
 }
 
 fn replay(log: &str) -> Result<Report, ReplayError> {
@@ -89,7 +89,7 @@ fn a_refused_request_stops_the_run_and_ends_its_log() {
     let error = Replay::new(&pool).log(&mut log).run(events(SMALL)).unwrap_err();
     assert!(matches!(error, ReplayError::Pool { line: 3, error: Error::OutOfMemory(_), .. }));
     assert_eq!(pool.stats().live_blocks, 0);
-    let last = LogReader::new(&log[..]).unwrap().last().unwrap().unwrap();
+    let last = TraceReader::new(&log[..]).unwrap().last().unwrap().unwrap();
     assert_eq!((last.line, last.action, last.size), (3, Action::AllocateFailure, MIB));
 }
 
@@ -123,7 +123,7 @@ fn the_bundled_traces_have_their_known_figures_and_fit_tightly() {
         ("unet_train", 18_140, 8_213),
     ];
     for (name, count, peak_mib) in traces {
-        let reader = LogReader::new(File::open(bundled(name)).unwrap()).unwrap();
+        let reader = TraceReader::new(File::open(bundled(name)).unwrap()).unwrap();
         let (pool, events) = (pool(), Vec::from_iter(reader.map(Result::unwrap)));
         let run = |verify| Replay::new(&pool).verify(verify).run(events.iter().cloned().map(Ok));
         let report = run(Verify::Addresses).unwrap();

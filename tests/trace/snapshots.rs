@@ -2,7 +2,7 @@
 
 use device_buddy::trace::{
     Action::{self, Allocate, AllocateFailure, Free, Reallocate},
-    LogError, TraceReader,
+    TraceError, TraceReader,
 };
 use flate2::{Compression, write::GzEncoder};
 use std::io::{self, Read, Write};
@@ -45,7 +45,7 @@ fn snapshot(blocks: &[Pickle], traces: &[Pickle]) -> Pickle {
     whole(&dict(&[("segments", list(&[segment])), ("device_traces", list(traces))]))
 }
 
-fn rows(reader: Result<TraceReader<'_>, LogError>) -> Vec<(u64, Action, u64, usize)> {
+fn rows(reader: Result<TraceReader<'_>, TraceError>) -> Vec<(u64, Action, u64, usize)> {
     reader
         .unwrap()
         .map(Result::unwrap)

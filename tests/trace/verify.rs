@@ -6,7 +6,7 @@ use device_buddy::{
     backend::{
         Backend, BackendError, DeviceMemory, Host, Memory, OpaqueMemory, Properties, Region, Span,
     },
-    trace::{LogReader, Replay, ReplayError, Verify},
+    trace::{Replay, ReplayError, TraceReader, Verify},
 };
 use std::{collections::HashMap, convert::Infallible, marker::PhantomData, sync::Mutex};
 
@@ -83,7 +83,7 @@ fn faulty<M: Memory>(address: usize, period: usize) -> Pool<Faulty<M>> {
 
 fn run<B: Backend>(replay: Replay<'_, B>, rows: &[&str]) -> Result<u64, String> {
     let log = log_of(rows);
-    let report = replay.run(LogReader::new(log.as_bytes()).unwrap());
+    let report = replay.run(TraceReader::new(log.as_bytes()).unwrap());
     report.map(|report| report.allocations).map_err(|error: ReplayError| error.to_string())
 }
 
@@ -104,7 +104,7 @@ fn overlapping_buffers_are_found() {
 fn equal_offsets_in_two_handles_are_no_overlap() {
     let (pool, mut log) = (faulty::<OpaqueMemory>(0, CHUNK), Vec::new());
     assert_eq!(run(Replay::new(&pool).verify(Verify::Addresses).log(&mut log), &TWO_CHUNKS), Ok(2));
-    let again = Replay::new(&pool).run(LogReader::new(&log[..]).unwrap()).unwrap();
+    let again = Replay::new(&pool).run(TraceReader::new(&log[..]).unwrap()).unwrap();
     assert_eq!(again.peak_live_bytes, 4196);
 }
 

@@ -1,13 +1,13 @@
 //! Named, nested shares of a pool.
 
 use crate::rig::*;
-use device_buddy::{Error, Reason, Shortage, backend::Backend};
+use device_buddy::{Error, Pool, Reason, Shortage, backend::Backend};
 use std::thread;
 
 on_addressable_backends!(
     a_buffer_counts_against_every_budget_around_it,
     a_budget_is_paid_back_however_its_buffer_goes,
-    a_budget_can_be_resized_down_to_what_it_holds,
+    a_budgets_limit_can_be_lowered_to_what_it_holds,
     racing_requests_never_pass_a_budget,
 );
 
@@ -56,13 +56,14 @@ where
     assert_eq!((usage.buffers, usage.requested_bytes, usage.peak_requested_bytes), (0, 0, 3 * KIB));
 }
 
-fn a_budget_can_be_resized_down_to_what_it_holds<B: Backend>(rig: &Rig<B>) {
+fn a_budgets_limit_can_be_lowered_to_what_it_holds<B: Backend>(rig: &Rig<B>) {
     let budget = rig.pool().budget("tenant", 1000);
     let _held = budget.alloc_bytes(500).unwrap();
-    assert_fails!(budget.resize(499), Error::LimitTooLow { limit: 499, held: 500, .. });
-    budget.resize(500).unwrap();
+    assert_fails!(budget.set_limit(499), Error::LimitTooLow { limit: 499, held: 500, .. });
+    budget.set_limit(500).unwrap();
     refusal(budget.alloc_bytes(1));
-    budget.resize(2000).unwrap();
+    budget.set_limit(2000).unwrap();
+    assert_eq!((budget.limit(), Pool::limit(&budget)), (2000, None));
     budget.alloc_bytes(1500).unwrap();
 }
 

@@ -24,7 +24,7 @@ fn a_wait_ends_when_there_is_room<B: Backend>(rig: &Rig<B>) {
         match relief {
             "free" => drop(held.take()),
             "limit" => pool.set_limit(4 * MIB).unwrap(),
-            "budget" => budget.resize(4 * MIB).unwrap(),
+            "budget" => budget.set_limit(4 * MIB).unwrap(),
             _ => ledger(&pool).capacity = None,
         }
         waiter.join().unwrap().expect(relief);

@@ -84,7 +84,7 @@ fn slots_count_against_the_workspaces_budget_on_any_stream() {
     assert!(matches!(op.prepare(&side, &mut []), Err(WorkspaceError::Pool(Error::OutOfMemory(_)))));
     assert_eq!(budget.usage().requested_bytes, 0);
 
-    budget.resize(5120).unwrap();
+    budget.set_limit(5120).unwrap();
     op.prepare(&side, &mut []).unwrap();
     assert_eq!((budget.usage().requested_bytes, budget.usage().peak_requested_bytes), (1024, 5120));
     drop(op);

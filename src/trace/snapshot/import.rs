@@ -5,7 +5,7 @@ use super::{
     values::{Value, Values},
 };
 use crate::trace::{
-    Action, Assumptions, Event, LogError, LogFault, SnapshotFault, origins::Origins,
+    Action, Assumptions, Event, SnapshotFault, TraceError, TraceFault, origins::Origins,
 };
 use hashbrown::{HashMap, HashSet};
 use std::{io::BufRead, sync::Arc};
@@ -31,21 +31,21 @@ struct Importer<'a> {
     sites: HashMap<Value, Option<Arc<str>>, ahash::RandomState>,
 }
 
-fn bad(line: u64, fault: SnapshotFault) -> LogError {
-    LogError { line, fault: LogFault::Snapshot { offset: None, fault } }
+fn bad(line: u64, fault: SnapshotFault) -> TraceError {
+    TraceError { line, fault: TraceFault::Snapshot { offset: None, fault } }
 }
 
-fn within(count: usize, what: &'static str) -> Result<(), LogError> {
+fn within(count: usize, what: &'static str) -> Result<(), TraceError> {
     let fault = SnapshotFault::PastLimit { what, most: MAX_RECORDS };
     if count <= MAX_RECORDS { Ok(()) } else { Err(bad(0, fault)) }
 }
 
 impl Snapshot {
     /// With no `device`, takes the one that has the most entries.
-    pub fn read(input: impl BufRead, device: Option<usize>) -> Result<Self, LogError> {
-        let (values, root) = unpickle(input).map_err(|(offset, fault)| LogError {
+    pub fn read(input: impl BufRead, device: Option<usize>) -> Result<Self, TraceError> {
+        let (values, root) = unpickle(input).map_err(|(offset, fault)| TraceError {
             line: 0,
-            fault: LogFault::Snapshot { offset: Some(offset), fault },
+            fault: TraceFault::Snapshot { offset: Some(offset), fault },
         })?;
         // The oldest snapshots are only the list of segments.
         let segments = if let Value::List(_) = root { root } else { values.get(root, "segments") };
@@ -96,7 +96,7 @@ impl Importer<'_> {
         &mut self,
         entries: &[Value],
         segments: impl Iterator<Item = Value>,
-    ) -> Result<(Vec<Event>, Vec<Event>), LogError> {
+    ) -> Result<(Vec<Event>, Vec<Event>), TraceError> {
         let values = self.values;
         let action_of = |&entry: &Value| values.text(values.get(entry, "action"));
         // The first is when PyTorch could reuse the block. Either may have been left out.
