@@ -168,3 +168,43 @@ fn shutdown_refuses_new_runs_and_waits_for_the_rest() -> Outcome {
     assert!(run.is_ready());
     Ok(start(&device, "hold").wait().result?)
 }
+
+#[test]
+fn ports_and_constants_may_be_empty() -> Outcome {
+    fn hollow<B: Device>() -> [Function<B>; 1] {
+        let function = Function::<B>::new("f", |pack| {
+            let read = pack.read::<u64>("x")?.len() + pack.read::<u64>("w")?.len();
+            assert_eq!(read + pack.write::<u64>("y")?.len(), 0);
+            Ok(())
+        });
+        [function.constant("w", [0u64; 0]).input::<u64>("x", 0).output::<u64>("y", 0)]
+    }
+    let (a, b) = (loaded(host("a"), hollow()), loaded(sim("b"), hollow()));
+    let executor = Executor::builder().device(&a).device(&b).build()?;
+    let graph =
+        executor.graph("g").node("1", "f", ["a"]).node("2", "f", ["b"]).node("3", "f", ["a"]);
+    let graph = graph.input("x", "1", "x").edge("1", "y", "2", "x").edge("2", "y", "3", "x");
+    let mut state = graph.output("y", "3", "y").output("z", "2", "y").build()?.state()?;
+    state.write::<u64>("x", &[])?;
+    let mut done = executor.run(state, ())?.wait();
+    done.result?;
+    assert!(
+        done.state.read::<u64>("y")?.is_empty() && done.state.output_cells::<u64>("z")?.is_empty()
+    );
+    Ok(())
+}
+
+#[test]
+fn a_wide_layer_takes_the_buffers_of_one_that_has_ended() -> Outcome {
+    const WIDTH: usize = 5_000;
+    let device = loaded(sim("card"), [idle("f").output::<u8>("y", 1024), idle("join")]);
+    let executor = executor_of(&[&device]);
+    let graph = (0..WIDTH).fold(executor.graph("g").node("join", "join", ["card"]), |graph, at| {
+        let (before, after) = (format!("before {at}"), format!("after {at}"));
+        let graph = graph.node(&before, "f", ["card"]).node(&after, "f", ["card"]);
+        graph.order(&before, "join").order("join", &after)
+    });
+    executor.run(graph.build()?.state()?, ())?.wait().result?;
+    assert_eq!(device.stats().peak_requested_bytes, WIDTH * 1024);
+    Ok(())
+}

@@ -25,14 +25,67 @@ impl Ancestry {
         Self { words, bits }
     }
 
+    fn of(&self, node: usize) -> &[u64] {
+        &self.bits[node * self.words..][..self.words]
+    }
+
     fn precedes(&self, ancestor: usize, node: usize) -> bool {
         self.bits[node * self.words + ancestor / 64] >> (ancestor % 64) & 1 == 1
     }
 }
 
+/// A slot, with the value that is in it last.
+#[derive(Clone, Copy)]
 struct Slot {
+    number: usize,
     size: usize,
     latest: usize,
+}
+
+/// Slots, each under the last node that uses it, so that a node looks only at those of its ancestors.
+struct Rack {
+    slots: Vec<Vec<Slot>>,
+    /// A bit for each node that has any.
+    occupied: Vec<u64>,
+}
+
+impl Rack {
+    fn put(&mut self, node: usize, slot: Slot) {
+        self.slots[node].push(slot);
+        self.occupied[node / 64] |= 1 << (node % 64);
+    }
+
+    /// Of the slots under `nodes` that are vacant: the smallest that holds `size` bytes, or else the one
+    /// that has to grow least.
+    fn take(
+        &mut self,
+        nodes: &[u64],
+        size: usize,
+        is_vacant: impl Fn(&Slot) -> bool,
+    ) -> Option<Slot> {
+        let mut best: Option<((bool, usize), usize, usize)> = None;
+        let words = nodes.iter().zip(&self.occupied).map(|(nodes, occupied)| nodes & occupied);
+        'search: for (word, mut bits) in words.enumerate() {
+            while bits != 0 {
+                let node = word * 64 + bits.trailing_zeros() as usize;
+                bits &= bits - 1;
+                for (at, slot) in self.slots[node].iter().enumerate() {
+                    let misfit = (slot.size < size, slot.size.abs_diff(size));
+                    if best.is_none_or(|(least, ..)| misfit < least) && is_vacant(slot) {
+                        best = Some((misfit, node, at));
+                        if slot.size == size {
+                            break 'search;
+                        }
+                    }
+                }
+            }
+        }
+        let (_, node, at) = best?;
+        if self.slots[node].len() == 1 {
+            self.occupied[node / 64] &= !(1 << (node % 64));
+        }
+        Some(self.slots[node].swap_remove(at))
+    }
 }
 
 /// Gives each value its slot, and returns how many there are. `order` has parents first.
@@ -53,27 +106,25 @@ pub(super) fn assign(
             .chain(&node.outputs)
             .for_each(|&value| users[value as usize].push(number));
     }
-    let mut slots = Vec::new();
-    for (latest, value) in values.iter_mut().enumerate().filter(|(_, value)| value.maker.is_err()) {
-        value.slot = slots.len();
-        slots.push(Slot { size: value.size, latest });
+    let mut rack = Rack { slots: vec![Vec::new(); nodes.len()], occupied: vec![0; ancestry.words] };
+    let inputs = (0..values.len()).filter(|&at| values[at].maker.is_err()).map(|at| (at, None));
+    let outputs =
+        |&node: &usize| nodes[node].outputs.iter().map(move |&at| (at as usize, Some(node)));
+    let mut count = 0;
+    for (latest, maker) in Vec::from_iter(inputs.chain(order.iter().flat_map(outputs))) {
+        let size = values[latest].size;
+        let vacant = maker.and_then(|node| {
+            rack.take(ancestry.of(node), size, |slot| {
+                users[slot.latest].iter().rev().all(|&user| ancestry.precedes(user, node))
+            })
+        });
+        let slot = match vacant {
+            Some(slot) => Slot { size: slot.size.max(size), latest, ..slot },
+            None => Slot { number: count, size, latest },
+        };
+        count = count.max(slot.number + 1);
+        values[latest].slot = slot.number;
+        users[latest].last().inspect(|&&last| rack.put(last, slot));
     }
-    for &node in order {
-        for &latest in &nodes[node].outputs {
-            let (latest, size) = (latest as usize, values[latest as usize].size);
-            let is_over = |slot: &Slot| {
-                users[slot.latest].iter().rev().all(|&it| ancestry.precedes(it, node))
-            };
-            // The smallest that is large enough, or else the one that has to grow least.
-            let vacant = slots.iter().enumerate().filter(|(_, slot)| is_over(slot));
-            let best = vacant.min_by_key(|(_, slot)| (slot.size < size, slot.size.abs_diff(size)));
-            let at = best.map_or(slots.len(), |(at, _)| at);
-            match slots.get_mut(at) {
-                Some(slot) => *slot = Slot { size: slot.size.max(size), latest },
-                None => slots.push(Slot { size, latest }),
-            }
-            values[latest].slot = at;
-        }
-    }
-    slots.len()
+    count
 }
