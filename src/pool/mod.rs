@@ -22,6 +22,8 @@ mod pressure;
 mod private;
 mod ranges;
 mod raw;
+#[cfg(feature = "runtime")]
+mod reckoning;
 mod release;
 mod resize;
 mod serve;

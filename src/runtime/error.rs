@@ -98,8 +98,9 @@ pub enum RuntimeError {
     /// The state was made by another manager or executor.
     #[error("the state belongs to another manager or executor")]
     ForeignState,
-    /// A function or a callback made a call that would wait for its own thread. Use the non-blocking form.
-    #[error("a thread of the runtime must not wait for the runtime")]
+    /// A function, a callback or a reporter made a call that might wait for its own thread. Use the
+    /// non-blocking form.
+    #[error("code that the runtime calls must not wait for the runtime")]
     WouldDeadlock,
     /// A setting or a size is outside its limits.
     #[error("{0}")]

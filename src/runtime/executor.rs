@@ -2,8 +2,9 @@
 
 use super::{
     DEFAULT_QUEUE, Device, DeviceManager, GraphBuilder, Pending, Refused, Run, RuntimeError, State,
-    device::{Owner, Place, may_block},
+    device::{Owner, Place},
     run::Desk,
+    signal::may_block,
 };
 use crate::backend::BackendError;
 use std::{fmt, sync::Arc};

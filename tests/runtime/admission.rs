@@ -1,6 +1,7 @@
 //! Runs start only when they have their memory.
 
 use crate::rig::*;
+use device_buddy::workspace::Slot;
 use std::thread;
 
 #[test]
@@ -96,6 +97,32 @@ fn overload_from_opposite_directions_gives_neither_deadlock_nor_out_of_memory() 
     for device in &devices {
         assert!(device.backend().stats().peak_reserved_bytes <= 8 * MIB);
         assert_eq!(device.stats().live_bytes, 0);
+    }
+    Ok(())
+}
+
+/// Adds the largest network of this shape that `device` takes, and runs it.
+fn run_largest<B: Device>(device: DeviceManager<B>, small_ports: usize) -> Outcome {
+    let mut size = device.info().max_memory;
+    loop {
+        let function = idle("f").constant("w", [0u8; 1000]).slot("t", Slot::temporary::<u8>(999));
+        let small = |function: Function<B>, at| function.output::<u8>(("small", at), 1);
+        let function = (0..small_ports).fold(function, small).output::<u8>("y", size);
+        match device.add_network(network([function])) {
+            Err(RuntimeError::DoesNotFit { needed, capacity, .. }) => size -= needed - capacity,
+            added => break added?,
+        }
+    }
+    Ok(start(&device, "f").wait().result?)
+}
+
+#[test]
+fn a_network_that_is_admitted_can_run_whatever_the_limit() -> Outcome {
+    for limit in [MIB / 2, 4 * MIB, 5 * MIB + 123, 20 * MIB - 1] {
+        for small_ports in [0, 300] {
+            run_largest(host("cpu").limit(limit).start()?, small_ports)?;
+            run_largest(sim("card").limit(limit + 2 * MIB).start()?, small_ports)?;
+        }
     }
     Ok(())
 }

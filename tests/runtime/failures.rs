@@ -129,3 +129,38 @@ fn whichever_backend_call_fails_the_result_arrives_and_nothing_leaks() {
     }
     assert!((10..59).contains(&failures), "{failures}");
 }
+
+#[test]
+fn whichever_call_of_a_run_finds_the_device_lost_takes_it_out_of_rotation() {
+    let mut losses = 0;
+    for k in 1..30 {
+        let function = idle("f").input::<u8>("x", MIB).output::<u8>("y", 64);
+        let (device, reports) = (loaded(sim("card"), [function]), Counter::default());
+        let counter = reports.clone();
+        device.on_fatal_error(move |_, _| counter.raise());
+        device.backend().fail_call(k, LOST);
+        let run = device.run(device.state("f").unwrap(), ()).map_err(RuntimeError::from);
+        if let Err(error) = run.and_then(|run| run.wait().result) {
+            assert_is!((error, reports.get()), (RuntimeError::DeviceLost { .. }, 1));
+            losses += 1;
+        }
+    }
+    assert!((5..29).contains(&losses), "{losses}");
+}
+
+#[test]
+fn a_copy_from_a_lost_device_leaves_the_other_in_use() -> Outcome {
+    let latch = Latch::default();
+    let a = loaded(sim("a"), [idle("make").output::<u8>("y", 64)]);
+    let b = loaded(host("b"), [latch.function("hold"), idle("take").input::<u8>("x", 64)]);
+    let executor = Executor::builder().device(&a).device(&b).build()?;
+    let graph = executor.graph("g").node("1", "make", ["a"]).node("2", "hold", ["b"]);
+    let graph =
+        graph.node("3", "take", ["b"]).order("1", "2").order("2", "3").edge("1", "y", "3", "x");
+    let run = executor.run(graph.build()?.state()?, ())?;
+    latch.arrived.reaches(1);
+    a.backend().fail_all_calls(LOST);
+    latch.open();
+    assert_is!(run.wait().result, Err(RuntimeError::DeviceLost { device, .. }) if &*device == "a");
+    Ok(start(&b, "take").wait().result?)
+}

@@ -3,6 +3,7 @@
 #![cfg(feature = "runtime")]
 
 mod admission;
+mod callbacks;
 mod executor;
 mod failures;
 mod manager;

@@ -26,7 +26,7 @@ pub(in crate::pool) enum Verdict<B: Backend> {
 
 impl<B: Backend> Core<B> {
     /// The bytes that are checked on either side of a buffer.
-    pub(super) fn zone(&self) -> usize {
+    pub fn zone(&self) -> usize {
         if self.config.checks.red_zones { self.config.backend.alignment.max(64) } else { 0 }
     }
 

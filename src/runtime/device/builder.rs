@@ -54,6 +54,7 @@ impl<B: Device> DeviceManagerBuilder<B> {
 
     /// The most that it may take of the device's memory. By default, what is free when it starts.
     ///
+    /// It is rounded down to whole pages, which on a GPU are 2 MiB.
     /// The host's buffers for inputs and outputs do not count against it.
     pub fn limit(self, limit: impl Into<Limit>) -> Self {
         Self { limit: Some(limit.into()), ..self }
@@ -113,7 +114,8 @@ impl<B: Device> DeviceManagerBuilder<B> {
         let builder = Pool::builder(self.backend).thread_cache(0);
         let pool = builder.limit(self.limit.unwrap_or(free.into())).build()?;
         let hardware = Arc::new(Hardware::new(&pool, self.runners)?);
-        let max_memory = pool.limit().unwrap_or(free).min(total);
+        let (limit, unit) = (pool.limit().unwrap_or(free).min(total), pool.growth_unit());
+        let max_memory = limit / unit * unit;
         let place = Arc::new(Place {
             rank: NEXT_RANK.fetch_add(1, Relaxed),
             info: DeviceInfo {
@@ -130,11 +132,11 @@ impl<B: Device> DeviceManagerBuilder<B> {
             crew: Crew::new(self.runners, self.waiters),
             memory: hardware.clone(),
             staging,
-            ledger: Ledger::new(max_memory, properties.alignment),
+            ledger: Ledger::new(max_memory, pool.alignment(), pool.block_overhead()),
             catalog: Mutex::default(),
             exclusive: self.activate.map(Exclusive::new),
             loss: OnceLock::new(),
-            reporters: Mutex::default(),
+            reporters: Mutex::new(Some(Vec::new())),
         });
         let owner = Arc::new(Owner(Arc::clone(&place)));
         place.crew.start(&place)?;

@@ -145,5 +145,6 @@ impl Place {
             withdrawn.inspect(|(residence, graphs)| self.unload(residence, graphs));
         }
         _ = self.trim();
+        self.retire_reporters(self.loss.get());
     }
 }

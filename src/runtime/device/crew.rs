@@ -6,10 +6,10 @@ use crate::{
         Pending, RuntimeError,
         error::contain_callback,
         run::Flight,
-        signal::{Gate, Pass},
+        signal::{Gate, call},
     },
     sync::{
-        Mutex, local,
+        Mutex,
         threads::{
             JoinHandle, Queue,
             atomic::{AtomicUsize, Ordering::Relaxed},
@@ -17,27 +17,37 @@ use crate::{
         },
     },
 };
-use std::{
-    cell::Cell,
-    sync::{self, Arc},
-};
+use std::sync::{self, Arc};
 
 static IN_USE: sync::atomic::AtomicUsize = sync::atomic::AtomicUsize::new(0);
 
-local! {
-    static IS_CREW: Cell<bool> = Cell::new(false);
-}
-
 /// How many device managers of this process have started and not yet stopped.
+///
+/// ```
+/// # use device_buddy::{backend::Host, runtime::*};
+/// let cpu = DeviceManager::builder("cpu", Host::new()).start()?;
+/// assert_eq!(devices_in_use(), 1);
+/// cpu.stop_async().wait();
+/// assert_eq!(devices_in_use(), 0);
+/// # Ok::<(), RuntimeError>(())
+/// ```
 pub fn devices_in_use() -> usize {
     IN_USE.load(Relaxed)
 }
 
-/// Fails on a runner or a waiter, which what it would wait for may need.
-pub fn may_block() -> Result<(), RuntimeError> {
-    match IS_CREW.try_with(Cell::get) {
-        Ok(true) => Err(RuntimeError::WouldDeadlock),
-        _ => Ok(()),
+/// Counts as a device in use until it is dropped.
+struct InUse;
+
+impl InUse {
+    fn new() -> Self {
+        IN_USE.fetch_add(1, Relaxed);
+        Self
+    }
+}
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        IN_USE.fetch_sub(1, Relaxed);
     }
 }
 
@@ -111,15 +121,19 @@ impl Crew {
 
     /// After a failure, the threads that did start still have to be dismissed.
     pub(super) fn start(&self, place: &Arc<Place>) -> Result<(), RuntimeError> {
-        IN_USE.fetch_add(1, Relaxed);
+        let in_use = Arc::new(InUse::new());
         let runners = (0..self.runners).map(|index| ("runner", index, Some(index)));
         let waiters = (0..self.waiters).map(|index| ("waiter", index, None));
         let started = runners.chain(waiters).try_for_each(|(role, index, runner)| {
             let name = format!("{}-{role}-{index}", place.name.replace('\0', ""));
-            let (place, pass) = (Arc::clone(place), self.alive.enter());
-            spawn(name, move || work(&place, runner, pass)).map(|it| self.threads.lock().push(it))
+            // In this order, the count is down before anybody hears that the threads have ended.
+            let (place, held) = (Arc::clone(place), (Arc::clone(&in_use), self.alive.enter()));
+            let thread = spawn(name, move || {
+                call(|| work(&place, runner));
+                drop(held);
+            });
+            thread.map(|thread| self.threads.lock().push(thread))
         });
-        self.alive.close(|| _ = IN_USE.fetch_sub(1, Relaxed));
         started.map_err(RuntimeError::Thread)
     }
 
@@ -143,8 +157,7 @@ impl Crew {
     }
 }
 
-fn work(place: &Place, runner: Option<usize>, _alive: Option<Pass>) {
-    IS_CREW.with(|is_crew| is_crew.set(true));
+fn work(place: &Place, runner: Option<usize>) {
     let queue = if runner.is_some() { &place.crew.to_run } else { &place.crew.to_wait };
     let runner = runner.unwrap_or(0);
     loop {

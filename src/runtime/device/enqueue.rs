@@ -122,10 +122,12 @@ impl<B: Device> Loaded<B> {
         seat: &Seat<B>,
         copies: &mut Copies,
     ) -> Result<(), RuntimeError> {
-        self.fetch_inputs(call, copies)?;
+        let Call { flight, node, runner, .. } = *call;
+        self.fetch_inputs(call, copies).map_err(|error| flight.judge_copy(error))?;
         // Only here is an error sure to be this device's own.
-        seat.compute(call).map_err(|error| call.flight.place(call.node).judge(error))?;
-        download_outputs(call, &self.hardware.streams[call.runner], copies)
+        seat.compute(call).map_err(|error| flight.place(node).judge(error))?;
+        download_outputs(call, &self.hardware.streams[runner], copies)
+            .map_err(|error| flight.judge_copy(error))
     }
 
     /// Copies what was made elsewhere. The first reader on a device does so for all.

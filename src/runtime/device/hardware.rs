@@ -32,14 +32,16 @@ impl<B: Device> Hardware<B> {
 }
 
 /// Makes later work on `later` follow the work so far on `earlier`.
-pub(super) fn follow<B: Device>(later: &Pool<B>, earlier: &Pool<B>) -> Result<(), BackendError> {
+pub(super) fn follow<B: Device>(later: &Pool<B>, earlier: &Pool<B>) -> Result<(), Error> {
     let backend = later.backend();
-    backend.fence(earlier.queue())?.map_or(Ok(()), |end| backend.follow(later.queue(), &end))
+    let end = later.observe(backend.fence(earlier.queue()))?;
+    end.map_or(Ok(()), |end| later.observe(backend.follow(later.queue(), &end)))
 }
 
 pub(super) trait Memory: Send + Sync {
     fn alloc(&self, size: usize) -> Result<Box<dyn AnyParcel>, Error>;
     fn trim(&self) -> Result<usize, Error>;
+    fn loss(&self) -> Option<BackendError>;
 }
 
 impl<B: Device> Memory for Hardware<B> {
@@ -49,6 +51,10 @@ impl<B: Device> Memory for Hardware<B> {
 
     fn trim(&self) -> Result<usize, Error> {
         self.pool.trim()
+    }
+
+    fn loss(&self) -> Option<BackendError> {
+        self.pool.loss()
     }
 }
 

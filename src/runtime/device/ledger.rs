@@ -6,7 +6,8 @@ use std::{collections::VecDeque, sync::Arc};
 
 pub(super) struct Ledger {
     limit: usize,
-    /// What a block may take beyond its bytes.
+    alignment: usize,
+    /// What a block may take beyond its bytes, once those are rounded up.
     overhead: usize,
     accounts: Mutex<Accounts>,
 }
@@ -40,8 +41,8 @@ pub enum Verdict {
 }
 
 impl Ledger {
-    pub fn new(limit: usize, overhead: usize) -> Self {
-        Self { limit, overhead, accounts: Mutex::default() }
+    pub fn new(limit: usize, alignment: usize, overhead: usize) -> Self {
+        Self { limit, alignment, overhead, accounts: Mutex::default() }
     }
 
     pub fn available(&self) -> usize {
@@ -60,11 +61,10 @@ impl Accounts {
 impl Place {
     /// What the ledger counts for a buffer of `size` bytes.
     pub fn footprint(&self, size: usize) -> usize {
-        let overhead = self.ledger.overhead;
-        if size == 0 {
-            0
-        } else {
-            size.div_ceil(overhead).saturating_add(1).saturating_mul(overhead)
+        let Ledger { alignment, overhead, .. } = self.ledger;
+        match size {
+            0 => 0,
+            _ => size.div_ceil(alignment).saturating_mul(alignment).saturating_add(overhead),
         }
     }
 

@@ -1,10 +1,10 @@
 //! The user's handle of a device.
 
-use super::{Device, DeviceManagerBuilder, Place, hardware::Hardware, loading, may_block};
+use super::{Device, DeviceManagerBuilder, Place, hardware::Hardware, loading};
 use crate::{
     BudgetUsage, Stats,
     backend::{BackendError, Host},
-    runtime::{Network, Pending, Refused, Run, RuntimeError, State},
+    runtime::{Network, Pending, Refused, Run, RuntimeError, State, signal::may_block},
 };
 use std::{fmt, sync::Arc};
 

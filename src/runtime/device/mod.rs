@@ -14,8 +14,8 @@ mod transfer;
 
 pub use builder::DeviceManagerBuilder;
 pub(super) use catalog::{Residence, Routine};
+pub(super) use crew::Job;
 pub use crew::devices_in_use;
-pub(super) use crew::{Job, may_block};
 pub(super) use enqueue::Wait;
 pub(super) use hardware::AnyParcel;
 pub use kinds::Device;

@@ -8,9 +8,9 @@ use crate::{
     backend::BackendError,
     runtime::{
         RuntimeError,
-        error::{contain_callback, contain_in},
+        error::contain_in,
         run::{Desk, Flight},
-        signal::{Gate, Pass, Turnstile},
+        signal::{Gate, Pass, Turnstile, call},
     },
     sync::Mutex,
     workspace::{OperatorResult, Phase, WorkspaceError},
@@ -36,7 +36,8 @@ pub struct Place {
     pub(super) catalog: Mutex<Catalog>,
     pub(super) exclusive: Option<Exclusive>,
     pub(super) loss: OnceLock<BackendError>,
-    pub(super) reporters: Mutex<Vec<Reporter>>,
+    /// `None` once the device is lost or has stopped.
+    pub(super) reporters: Mutex<Option<Vec<Reporter>>>,
 }
 
 /// For a device that holds one function at a time.
@@ -77,13 +78,28 @@ impl Place {
         RuntimeError::DeviceLost { device: self.name.clone(), cause: cause.clone() }
     }
 
-    /// Takes the device out of rotation. No lock may be held, since this calls the reporters.
+    /// Takes the device out of rotation, and calls the reporters. They may call back, so neither the
+    /// ledger nor the catalog may be locked.
     #[cold]
     pub fn lose(&self, cause: BackendError) -> RuntimeError {
-        let mut reporters = self.reporters.lock();
-        let (cause, reporters) = (self.loss.get_or_init(|| cause), std::mem::take(&mut *reporters));
-        reporters.iter().for_each(|report| contain_callback(|| report(&self.name, cause)));
+        let cause = self.loss.get_or_init(|| cause);
+        self.retire_reporters(Some(cause));
         self.lost(cause)
+    }
+
+    /// They may hold the manager, which would keep it for ever.
+    pub(super) fn retire_reporters(&self, loss: Option<&BackendError>) {
+        let reporters = self.reporters.lock().take();
+        reporters.into_iter().flatten().for_each(|report| self.retire(report, loss));
+    }
+
+    fn retire(&self, report: Reporter, loss: Option<&BackendError>) {
+        call(move || _ = loss.map(|cause| report(&self.name, cause)));
+    }
+
+    /// Takes it out of rotation if its pool has found it lost.
+    pub fn judge_by_pool(&self) -> Option<RuntimeError> {
+        self.memory.loss().map(|cause| self.lose(cause))
     }
 
     /// The same if `error`, which this device's own work has met, is fatal.
@@ -94,10 +110,10 @@ impl Place {
 
     /// It is called once, also if the device is lost already.
     pub fn add_reporter(&self, report: Reporter) {
-        let mut reporters = self.reporters.lock();
-        let Some(cause) = self.loss.get() else { return reporters.push(report) };
-        drop(reporters);
-        contain_callback(|| report(&self.name, cause));
+        if let Some(reporters) = &mut *self.reporters.lock() {
+            return reporters.push(report);
+        }
+        self.retire(report, self.loss.get());
     }
 
     pub fn is_exclusive(&self) -> bool {

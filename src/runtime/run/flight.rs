@@ -64,6 +64,21 @@ pub enum Origin<'a> {
     Device(&'a Cell),
 }
 
+/// Within the caller's span, unless that is another run's `result`: callbacks that each start the next
+/// run would keep all the spans before open.
+fn run_span(id: RunId, graph: &str) -> Span {
+    let current = Span::current();
+    let is_result = |span: &tracing::Metadata<'_>| {
+        span.name() == "result" && span.target().starts_with(env!("CARGO_CRATE_NAME"))
+    };
+    if !current.metadata().is_some_and(is_result) {
+        return tracing::info_span!("run", id = id.get(), graph);
+    }
+    let span = tracing::info_span!(parent: None, "run", id = id.get(), graph);
+    span.follows_from(current);
+    span
+}
+
 impl Flight {
     pub(super) fn new(
         mut state: State,
@@ -80,7 +95,7 @@ impl Flight {
             arrivals: layout.nodes.iter().map(|_| AtomicU32::new(0)).collect(),
             unfinished: AtomicUsize::new(layout.roots.len()).into(),
             has_failed: AtomicBool::new(false),
-            span: tracing::info_span!("run", id = id.get(), graph = &*layout.name),
+            span: run_span(id, &layout.name),
             clock: state.is_timed().then(|| (Instant::now(), Mutex::default())),
             ending: Mutex::new(Some(Ending {
                 state,
@@ -160,6 +175,16 @@ impl Flight {
                 .filter(|&made| made != here)
                 .chain([here])
                 .for_each(|cell| visit(cell, size));
+        }
+    }
+
+    /// A failed copy does not say at which end a device is lost, but their pools know.
+    #[cold]
+    pub fn judge_copy(&self, error: RuntimeError) -> RuntimeError {
+        let places = self.layout.places.iter();
+        match error.loss() {
+            Some(_) => places.filter_map(|place| place.judge_by_pool()).fold(error, |_, lost| lost),
+            None => error,
         }
     }
 

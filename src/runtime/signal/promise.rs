@@ -1,9 +1,7 @@
 //! A result that arrives exactly once, in the way that its receiver picks.
 
-use crate::{
-    runtime::error::contain_callback,
-    sync::{Condvar, Mutex},
-};
+use super::calls::{call, call_in_turn};
+use crate::sync::{Condvar, Mutex};
 use std::{
     fmt,
     pin::Pin,
@@ -39,19 +37,19 @@ pub fn promise<T>() -> (Promise<T>, Pending<T>) {
 impl<T> Promise<T> {
     /// Never unwinds, whatever the receiver does.
     pub fn keep(self, result: T) {
-        self.keep_unless_called_back(result).into_iter().for_each(|call| call());
+        self.keep_unless_called_back(result).into_iter().for_each(|callback| callback());
     }
 
     /// The same, but it leaves the receiver's callback, if there is one, for the caller to run.
     pub fn keep_unless_called_back(self, result: T) -> Option<impl FnOnce()> {
         let mut slot = self.0.slot.lock();
         let receiver = match std::mem::replace(&mut *slot, Slot::Empty) {
-            Slot::Callback(callback) => return Some(move || contain_callback(|| callback(result))),
+            Slot::Callback(callback) => return Some(move || call(|| callback(result))),
             receiver => receiver,
         };
         *slot = Slot::Ready(result);
         drop(slot);
-        contain_callback(|| {
+        call(|| {
             match receiver {
                 Slot::Waker(waker) => waker.wake(),
                 Slot::Blocked => self.0.arrived.notify_all(),
@@ -90,11 +88,17 @@ impl<T> Pending<T> {
 
     /// Gives the result to `callback`: on a thread of the runtime, or on this one if it is there
     /// already. Either way a panic in it is caught, and logged through `tracing`.
-    pub fn then(self, callback: impl FnOnce(T) + Send + 'static) {
+    ///
+    /// A callback may ask for the next result, and that one's for the next, with no limit: they are
+    /// called one after the other.
+    pub fn then(self, callback: impl FnOnce(T) + Send + 'static)
+    where
+        T: 'static,
+    {
         let mut slot = self.0.slot.lock();
         if let Slot::Ready(result) = std::mem::replace(&mut *slot, Slot::Empty) {
             drop(slot);
-            return contain_callback(|| callback(result));
+            return call_in_turn(move || callback(result));
         }
         *slot = Slot::Callback(Box::new(callback));
     }
