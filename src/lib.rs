@@ -16,6 +16,9 @@
 //! - Every block has a guarded [`Descriptor`], so damage is reported as [`Corruption`] rather than
 //!   followed.
 //!
+//! The package has a [manual](https://docs.rs/crate/device-buddy/latest/source/docs/) in `docs/`, and
+//! whole programs in `examples/`: a KV cache, a training loop, a pipeline of shaders and more.
+//!
 //! | Feature | Adds |
 //! |---|---|
 //! | `cuda` (default) | `backend::Cuda` and `interop::cudarc`. Builds with no toolkit; the driver is loaded at run time |
@@ -31,7 +34,6 @@
 mod arena;
 pub mod backend;
 mod block;
-#[cfg(any(feature = "cuda", feature = "wgpu", feature = "allocator-api2"))]
 pub mod interop;
 #[cfg(doctest)]
 mod manual;
@@ -48,6 +50,7 @@ pub mod workspace;
 
 pub use arena::{Arena, ArenaError, Block};
 pub use block::{BlockKind, BlockState, Corruption, Descriptor, Fault};
+#[doc(no_inline)]
 pub use bytemuck::Pod;
 pub use pool::{
     BadFree, Budget, BudgetUsage, Buffer, CastError, Error, Growable, Growth, Holding, LeakReport,

@@ -12,7 +12,7 @@ pub struct Corruption {
 }
 
 /// What was wrong with a descriptor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[non_exhaustive]
 pub enum Fault {
     /// The guard over the buddy links failed. It comes first in memory.

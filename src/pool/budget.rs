@@ -156,6 +156,7 @@ impl<B: Backend> Core<B> {
 
 impl<B: Backend> Pool<B> {
     /// A new budget of `limit` bytes, within this handle's own if it has one.
+    #[must_use = "only what is allocated through the budget counts against it"]
     pub fn budget(&self, name: &str, limit: usize) -> Budget<B> {
         let mut account = Account::default();
         account.parent = self.budget_account().cloned();

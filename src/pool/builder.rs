@@ -99,6 +99,9 @@ impl<B: Backend> PoolBuilder<B> {
 
     /// The least that the pool grows by after that: by default 64 MiB for chunks, and 2 MiB for a
     /// range. It takes less only where the limit or the backend leaves no more.
+    ///
+    /// In [opaque memory](crate::backend::OpaqueMemory) the default is at most an eighth of the
+    /// builder's [`limit`](Self::limit), so that there are chunks to keep buffers apart in.
     pub fn chunk_size(mut self, bytes: usize) -> Self {
         self.chunk_size = Some(bytes);
         self
@@ -229,8 +232,13 @@ impl<B: Backend> PoolBuilder<B> {
             _ => backend.ranges,
         };
 
-        let (chunk_size, huge_threshold) =
-            if ranges.is_some() { (2 << 20, usize::MAX) } else { (64 << 20, 1 << 30) };
+        let cap = self.limit.for_backend(&self.backend)?;
+        let (chunk_size, huge_threshold) = match ranges {
+            Some(_) => (2 << 20, usize::MAX),
+            None if B::Memory::HAS_ADDRESSES => (64 << 20, 1 << 30),
+            // Buffers can be kept apart only if the limit holds several chunks.
+            None => ((cap.most / 8).clamp(1, 64 << 20), 1 << 30),
+        };
         let chunk_size = self.chunk_size.unwrap_or(chunk_size);
         let first_chunk_size = self.first_chunk_size.unwrap_or(chunk_size);
         if [chunk_size, first_chunk_size].iter().any(|size| !(1..=MAX_REQUEST).contains(size)) {
@@ -241,8 +249,7 @@ impl<B: Backend> PoolBuilder<B> {
             return Err(Error::Config("thread caches serve requests of at most 16 MiB"));
         }
         let small_limit = if self.thread_cache == 0 { 0 } else { self.cached_size_limit };
-        let (cap, mut checks) =
-            (self.limit.for_backend(&self.backend)?, self.checks.with_environment()?);
+        let mut checks = self.checks.with_environment()?;
         if !backend.has_contents && checks.reads_memory() {
             checks = Checks { red_zones: false, poison: false, call_sites: true, ..checks };
         }

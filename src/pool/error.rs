@@ -100,7 +100,7 @@ pub enum Error {
 }
 
 /// What was at an address that could not be freed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[non_exhaustive]
 pub enum BadFree {
     /// It is in none of the pool's memory.

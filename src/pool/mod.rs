@@ -172,8 +172,8 @@ impl<B: Backend> Pool<B> {
         Ok(self.with_lane(self.lane.pool.lane_of(stream.into())?))
     }
 
-    /// The stream that this handle allocates for.
-    pub fn queue(&self) -> &B::Stream {
+    /// The stream that this handle allocates for, as the backend has it: the home of its buffers.
+    pub fn home_stream(&self) -> &B::Stream {
         &self.lane.stream
     }
 

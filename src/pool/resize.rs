@@ -1,7 +1,7 @@
 //! Blocks that have a range of their own, and change size by mapping and unmapping its end.
 
 use super::{
-    Error,
+    Error, Reason, Shortage,
     allocation::Allocation,
     core::{Core, Request},
     grow::Refusal,
@@ -26,7 +26,9 @@ impl<B: Backend> Core<B> {
         let ranges = self.any_ranges()?;
         let empty = Request { size: 0, ..most };
         let want = Want { is_alone: true, ..Want::plain(lane, empty, Side::Main) };
-        self.with_growth(&want, || {
+        let first_page =
+            Request { size: StoreOf::<B>::HEADER.next_multiple_of(ranges.page), ..most };
+        let mut outcome = self.with_growth(&Want { request: first_page, ..want }, || {
             let span = self.footprint(most).next_multiple_of(ranges.page);
             let range =
                 self.reserve_range(span, span, ranges).map_err(|refusal| match refusal {
@@ -51,7 +53,14 @@ impl<B: Backend> Core<B> {
                     Err(refusal)
                 }
             }
-        })
+        });
+        if let Err(Error::OutOfMemory(report)) = &mut outcome
+            && (report.cause, report.reason) == (Shortage::Backend, Reason::TooLarge)
+        {
+            // What it could not have is its addresses.
+            report.requested = most.size;
+        }
+        outcome
     }
 
     /// Gives a growable block at `address` room for `size` bytes.
@@ -66,7 +75,9 @@ impl<B: Backend> Core<B> {
         let backing = &state.heap.chunk(chunk).data;
         let (front, mapped_end) = (address - backing.region.address, backing.mapped_end());
         drop(state);
-        let more = (address + request.size).saturating_sub(mapped_end);
+        // Free blocks are no use to it, so what it lacks is whole pages.
+        let more =
+            (address + request.size).saturating_sub(mapped_end).next_multiple_of(ranges.page);
         if more > 0 {
             let want = Want::plain(lane, Request { size: more, ..request }, Side::Main);
             let grown = self

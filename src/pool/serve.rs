@@ -270,6 +270,7 @@ impl<B: Backend> Core<B> {
                         cause,
                         is_hopeless,
                         may_release,
+                        !want.apart.is_empty(),
                     ));
                 }
             }

@@ -23,6 +23,7 @@ impl<B: Backend> Pool<B> {
     }
 
     /// The same pool, giving its buffers a label for reports.
+    #[must_use = "this handle is unchanged"]
     pub fn labelled(&self, label: impl Into<Arc<str>>) -> Self {
         self.with_terms(|terms| terms.label = Some(label.into()))
     }
@@ -31,6 +32,7 @@ impl<B: Backend> Pool<B> {
     /// [`Error::OutOfMemory`]. A request that could never fit fails at once.
     ///
     /// It looks again at least every millisecond. Waiting requests are served in no particular order.
+    #[must_use = "this handle is unchanged"]
     pub fn waiting(&self, timeout: Duration) -> Self {
         self.with_terms(|terms| terms.patience = Some(timeout))
     }

@@ -28,7 +28,7 @@ pub struct Event {
 }
 
 /// What happened in an [`Event`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Action {
     /// Memory was handed out.
@@ -68,7 +68,7 @@ impl fmt::Display for TraceError {
 #[non_exhaustive]
 pub enum SnapshotFault {
     /// Reading or decompressing failed.
-    #[error("{0}")]
+    #[error(transparent)]
     Io(io::Error),
     /// The file ends before the pickle does.
     #[error("the snapshot is cut off")]
@@ -106,7 +106,7 @@ pub enum SnapshotFault {
 #[non_exhaustive]
 pub enum TraceFault {
     /// Reading or decompressing failed.
-    #[error("{0}")]
+    #[error(transparent)]
     Io(#[from] io::Error),
     /// The line is longer than 64 KiB.
     #[error(

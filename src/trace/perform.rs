@@ -142,7 +142,9 @@ impl<'a, B: Backend> Performer<'a, B> {
 /// Makes the stream of `user` follow that of `home`, and so the earlier owners of what that allocates.
 fn follow<B: Backend>(user: &Pool<B>, home: &Pool<B>) -> Result<(), Error> {
     let backend = home.backend();
-    Ok(backend.fence(home.queue())?.map_or(Ok(()), |end| backend.follow(user.queue(), &end))?)
+    Ok(backend
+        .fence(home.home_stream())?
+        .map_or(Ok(()), |end| backend.follow(user.home_stream(), &end))?)
 }
 
 pub fn at_line(line: u64) -> impl Fn(Error) -> ReplayError {

@@ -91,5 +91,11 @@ pub enum ReplayError {
     },
     /// The log of this run could not be written.
     #[error("cannot write the log: {0}")]
-    Write(#[from] io::Error),
+    Write(io::Error),
+}
+
+impl From<io::Error> for ReplayError {
+    fn from(error: io::Error) -> Self {
+        Self::Write(error)
+    }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 /// How a [`Replay`](super::Replay) checks the pool.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Verify {
     /// Not at all.

@@ -63,7 +63,7 @@ pub enum WorkspaceError {
 }
 
 /// What is wrong with an [`Id`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[non_exhaustive]
 pub enum Refusal {
     /// Nothing of the kind that was asked for has this id.

@@ -84,3 +84,17 @@ fn shared_ranges_own_the_block_together<B: Backend>(rig: &Rig<B>) {
     drop(bytes);
     assert_eq!(audit(&pool).live_blocks, 1);
 }
+
+#[test]
+fn host_buffers_iterate_by_reference() {
+    let pool = device_buddy::Pool::builder(device_buddy::backend::Host::new()).build().unwrap();
+    let mut buffer = pool.alloc_from_slice(&[1u32, 2, 3]).unwrap();
+    for value in &mut buffer {
+        *value *= 10;
+    }
+    for value in &mut buffer.view_mut(1..).unwrap() {
+        *value += 1;
+    }
+    assert_eq!(Vec::from_iter(&buffer), [&10, &21, &31]);
+    assert_eq!(Vec::from_iter(&buffer.into_shared().share(2..).unwrap()), [&31]);
+}

@@ -66,10 +66,10 @@ fn the_order_survives_a_failed_request_on_a_third_stream(rig: &Rig<Sim>) {
     let _pin = a.alloc_bytes(MIB).unwrap();
     let c = on_new_stream(&pool);
     assert_eq!(use_and_drop(&c, MIB), address);
-    assert!(is_held_up(sim(&pool), c.queue()));
+    assert!(is_held_up(sim(&pool), c.home_stream()));
     assert_eq!(waits(&pool).1, 0);
-    a.queue().resume();
-    assert!(!is_held_up(sim(&pool), c.queue()));
+    a.home_stream().resume();
+    assert!(!is_held_up(sim(&pool), c.home_stream()));
 }
 
 /// `Sim` panics if memory goes back while work on it is pending.
@@ -98,7 +98,7 @@ fn a_block_that_another_stream_reads_is_not_reused_before_that_ends(rig: &Rig<Si
         let elsewhere = pool.alloc_zeroed::<u8>(size).unwrap();
         assert_ne!(elsewhere.address(), address);
 
-        reader.queue().resume();
+        reader.home_stream().resume();
         let reserved = audit(&pool).reserved_bytes;
         let until_growth = std::iter::repeat_with(|| pool.alloc_bytes(size).unwrap());
         let held: Vec<_> =
@@ -114,9 +114,9 @@ fn a_full_pool_makes_the_home_stream_wait_for_the_reader(rig: &Rig<Sim>) {
     let read = pool.alloc_zeroed::<u8>(MIB).unwrap();
     read.record_use(&reader).unwrap();
     drop(read);
-    assert!(!is_held_up(sim(&pool), pool.queue()));
+    assert!(!is_held_up(sim(&pool), pool.home_stream()));
     use_and_drop(&pool, MIB);
-    assert!(is_held_up(sim(&pool), pool.queue()));
+    assert!(is_held_up(sim(&pool), pool.home_stream()));
     assert_eq!(waits(&pool), (1, 0));
 }
 
@@ -124,7 +124,7 @@ fn a_huge_block_is_nobodys_while_its_fence_is_being_made(rig: &Rig<Sim>) {
     let pool = rig.pool_with(|pool| pool.huge_threshold(MIB));
     let (a, b) = (on_new_stream(&pool), on_new_stream(&pool));
     use_and_drop(&a, MIB);
-    a.queue().stall();
+    a.home_stream().stall();
     let freed = a.alloc_zeroed::<u8>(MIB).unwrap();
     let address = freed.address();
 
@@ -144,7 +144,7 @@ fn a_fence_does_not_cover_what_is_freed_while_it_is_being_made(rig: &Rig<Sim>) {
     // The fence finds the stream idle, and then its owner goes on.
     let (owner, (sender, freed)) = (Worker::new(&a), mpsc::channel());
     let stall_and_free = |a: &SimPool| {
-        a.queue().stall();
+        a.home_stream().stall();
         use_and_drop(a, 2 * MIB)
     };
     ledger(&pool).after_fence = Some(Box::new(move || _ = sender.send(owner.run(stall_and_free))));
@@ -156,8 +156,8 @@ fn a_fence_that_has_passed_does_not_cover_later_frees(rig: &Rig<Sim>) {
     let (a, b) = (on_stalled_stream(&pool), on_new_stream(&pool));
     let address = use_and_drop(&a, 2 * MIB);
     let _fences_a = b.alloc_bytes(2 * MIB).unwrap();
-    a.queue().resume();
-    a.queue().stall();
+    a.home_stream().resume();
+    a.home_stream().stall();
     assert_eq!(use_and_drop(&a, 2 * MIB), address);
     assert_ne!(use_and_drop(&b, 2 * MIB), address);
 }

@@ -121,7 +121,7 @@ fn a_queue_of_two_threads_outlasts_the_first(rig: &Rig<Sim>) {
 fn a_second_per_thread_stream_is_refused(rig: &Rig<Sim>) {
     let own_stream = |sim: &Sim, _: &SimStream| Some(sim.new_stream());
     let pool = Pool::builder(Probe { own_stream, ..rig.backend() }).build().unwrap();
-    pool.on_stream(pool.queue()).unwrap();
+    pool.on_stream(pool.home_stream()).unwrap();
     let second = pool.on_stream(sim(&pool).new_stream());
     assert_fails!(second, Error::Backend(BackendError::Unsupported(_)));
 }

@@ -83,7 +83,7 @@ fn assert_overlaps(rig: &Rig<Sim>, sizes: &[usize]) {
     let pool = rig.builder().build().unwrap();
     let (producer, consumer) = (on_new_stream(&pool), on_stalled_stream(&pool));
     let device = sim(&pool);
-    let mark = |stream: &SimPool| device.fence(stream.queue()).unwrap().unwrap_or_default();
+    let mark = |stream: &SimPool| device.fence(stream.home_stream()).unwrap().unwrap_or_default();
     let ends: Vec<_> = (0..STEPS)
         .map(|_| {
             step(&producer, &consumer, sizes);

@@ -113,7 +113,7 @@ pub fn on_new_stream(pool: &SimPool) -> SimPool {
 
 pub fn on_stalled_stream(pool: &SimPool) -> SimPool {
     let pool = on_new_stream(pool);
-    pool.queue().stall();
+    pool.home_stream().stall();
     pool
 }
 

@@ -27,7 +27,7 @@ fn a_finished_stream_is_preferred_to_a_busy_one(rig: &Rig<Sim>) {
         let pool = rig.pool_with(|pool| pool.limit(4 * MIB));
         let streams = [(); 2].map(|()| on_stalled_stream(&pool));
         let addresses = streams.each_ref().map(|stream| use_and_drop(stream, 2 * MIB));
-        streams[finished].queue().resume();
+        streams[finished].home_stream().resume();
         assert_eq!(use_and_drop(&pool, 2 * MIB), addresses[finished]);
         assert_eq!(waits(&pool), (0, 0));
     }
@@ -41,7 +41,7 @@ fn a_busy_stream_is_waited_for_on_the_device_only_if_the_pool_cannot_grow(rig: &
     assert_eq!(waits(&pool), (0, 0));
     assert_eq!(use_and_drop(&pool, 2 * MIB), address);
     assert_eq!(waits(&pool), (1, 0));
-    assert!(is_held_up(sim(&pool), pool.queue()));
+    assert!(is_held_up(sim(&pool), pool.home_stream()));
 }
 
 fn the_host_waits_only_if_memory_must_go_back_to_the_backend(rig: &Rig<Sim>) {
@@ -100,5 +100,5 @@ fn a_buffer_may_outlive_its_streams_handle(rig: &Rig<Sim>) {
     buffer.set_zero().unwrap();
     drop(buffer);
     use_and_drop(&newcomer, 2 * MIB);
-    assert!(is_held_up(sim(&pool), newcomer.queue()));
+    assert!(is_held_up(sim(&pool), newcomer.home_stream()));
 }

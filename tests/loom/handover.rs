@@ -25,13 +25,13 @@ fn two_streams(growth: Growth, pages: usize) -> (Handle, Handle) {
 fn launch(pool: &Handle, buffer: &Bytes<Clocked>) {
     (pool.backend().pause)();
     let bytes = buffer.address()..buffer.address() + buffer.len();
-    pool.backend().inner.device().timeline.launch(pool.queue().queue(), bytes);
+    pool.backend().inner.device().timeline.launch(pool.home_stream().queue(), bytes);
 }
 
 /// A buffer with work on it, which follows all earlier work on its bytes.
 fn busy(pool: &Handle, size: usize) -> Bytes<Clocked> {
     let buffer = pool.alloc_bytes(size).unwrap();
-    let (bytes, queue) = (buffer.address()..buffer.address() + size, pool.queue().queue());
+    let (bytes, queue) = (buffer.address()..buffer.address() + size, pool.home_stream().queue());
     let racing = pool.backend().inner.device().timeline.racing(&bytes, Some(queue));
     assert_eq!(racing, None, "{buffer:?} reached queue {queue} too early");
     launch(pool, &buffer);

@@ -223,7 +223,7 @@ fn a_runner_goes_on_while_a_waiter_waits_for_the_device() -> Outcome {
     let (calls, latch) = (Counter::default(), Latch::default());
     let counter = calls.clone();
     let stalling = Function::<Sim>::new("stall", move |pack| {
-        pack.pool().queue().stall();
+        pack.pool().home_stream().stall();
         counter.raise();
         Ok(pack.write::<u8>("t")?.set_zero()?)
     });

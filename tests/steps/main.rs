@@ -164,15 +164,17 @@ fn a_slot_is_reused_only_behind_the_work_of_other_streams() {
     let (device, mut steps) = (pool.backend(), watched(&pool));
     let other = pool.on_stream(device.new_stream()).unwrap();
     let buffer = steps.begin().unwrap().alloc_bytes(4 * MIB).unwrap();
-    other.queue().stall();
+    other.home_stream().stall();
     buffer.record_use(&other).unwrap();
     drop(buffer);
-    let later = device.fence(pool.queue()).unwrap().expect("the home stream waits");
+    let later = device.fence(pool.home_stream()).unwrap().expect("the home stream waits");
     assert!(!device.has_passed(&later).unwrap());
-    other.queue().resume();
+    other.home_stream().resume();
     assert!(device.has_passed(&later).unwrap());
 
-    drop(steps.begin().unwrap().on_stream(other.queue().clone()).unwrap().alloc_bytes(4 * MIB));
+    drop(
+        steps.begin().unwrap().on_stream(other.home_stream().clone()).unwrap().alloc_bytes(4 * MIB),
+    );
     assert_eq!(counts(&steps), (1, 0));
 }
 
@@ -183,7 +185,7 @@ fn a_region_whose_work_cannot_be_ordered_is_never_reused() {
     let other = pool.on_stream(device.new_stream()).unwrap();
     let buffer = steps.begin().unwrap().alloc_bytes(4 * MIB).unwrap();
     let spoilt = buffer.address()..buffer.address() + buffer.len();
-    other.queue().stall();
+    other.home_stream().stall();
     buffer.record_use(&other).unwrap();
     device.fail_all_calls(BackendError::Other("hiccup".into()));
     assert!(buffer.free().is_err());

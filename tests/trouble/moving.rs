@@ -87,7 +87,7 @@ fn memory_moves_only_after_the_work_on_it(rig: &Rig<Sim>) {
         let sim = &pool.backend().inner;
         let side = pool.on_stream(sim.new_stream()).unwrap();
         let user = if is_at_home { &pool } else { &side };
-        user.queue().stall();
+        user.home_stream().stall();
         let (freed, _anchor) = (user.alloc_zeroed::<u8>(2 * MIB), user.alloc_bytes(2 * MIB));
         drop(freed);
         let _large = pool.alloc_bytes(4 * MIB).unwrap();

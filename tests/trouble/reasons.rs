@@ -57,7 +57,7 @@ fn the_report_has_every_figure(rig: &Rig<Sim>) {
 fn the_report_counts_what_streams_and_caches_hold(rig: &Rig<Sim>) {
     let pool = rig.pool();
     let reader = pool.on_stream(pool.backend().inner.new_stream()).unwrap();
-    reader.queue().stall();
+    reader.home_stream().stall();
     let [read, small] = [MIB, KIB].map(|size| pool.alloc_bytes(size).unwrap());
     read.record_use(&reader).unwrap();
     drop((read, small));

@@ -13,6 +13,7 @@ on_adapter!(
     a_shared_chunk_has_three_ways_round,
     buffers_are_kept_apart_from_several_and_reuse_their_chunks,
     keeping_apart_respects_the_limit_and_the_other_terms,
+    a_small_limit_holds_several_chunks,
     a_chunk_that_has_gone_keeps_nothing_away,
     the_devices_limits_are_respected,
 );
@@ -101,9 +102,21 @@ fn keeping_apart_respects_the_limit_and_the_other_terms(wgpu: &Wgpu) {
     let b = budget.alloc_zeroed::<u8>(KIB).unwrap();
     assert_ne!(a.handle(), b.handle());
     assert_fails!(budget.alloc_bytes(1), Error::OutOfMemory(report) if report.budget.is_some());
-    assert_fails!(pool.apart_from(&a).apart_from(&b).alloc_bytes(1), Error::OutOfMemory(_));
+    assert_fails!(pool.apart_from(&a).apart_from(&b).alloc_bytes(1), Error::OutOfMemory(it) if it.reason == Reason::KeptApart);
     assert_eq!(pool.stats().peak_reserved_bytes, 4 * MIB);
     b.free().unwrap();
+}
+
+fn a_small_limit_holds_several_chunks(wgpu: &Wgpu) {
+    for limit in [64 * KIB, 16 * MIB, 100 * MIB] {
+        let mut pool = device_buddy::Pool::builder(wgpu.clone()).limit(limit).build().unwrap();
+        let _buffers = [(); 8].map(|()| {
+            let buffer = pool.alloc_zeroed::<u8>(100).unwrap();
+            pool = pool.apart_from(&buffer);
+            buffer
+        });
+        assert_eq!(pool.stats().chunks, 8);
+    }
 }
 
 fn a_chunk_that_has_gone_keeps_nothing_away(wgpu: &Wgpu) {

@@ -17,7 +17,7 @@ fn streams<const N: usize>() -> (Sim, [Pool<Sim>; N]) {
 }
 
 fn is_busy(stream: &Pool<Sim>) -> bool {
-    stream.backend().fence(stream.queue()).unwrap().is_some()
+    stream.backend().fence(stream.home_stream()).unwrap().is_some()
 }
 
 /// Its kernels are unseen, like those that take raw addresses.
@@ -43,13 +43,13 @@ fn runs_follow_the_preparation_but_no_later_work_of_its_stream() {
     for declare in [unseen, || Op::new(Declaration::new)] {
         let (sim, [preparing, early, late]) = streams();
         let op = declare().on(&preparing);
-        preparing.queue().stall();
+        preparing.home_stream().stall();
         op.prepare(&preparing, &mut []).unwrap();
         run_once(&early, &op, &mut []).unwrap();
         assert!(is_busy(&early));
 
-        preparing.queue().resume();
-        preparing.queue().stall();
+        preparing.home_stream().resume();
+        preparing.home_stream().stall();
         for stream in [&early, &late] {
             let manager = MemoryGroup::new().operator(&op).allocate(stream, 1).unwrap();
             op.run(&manager.acquire(stream).unwrap(), &mut []).unwrap();
@@ -62,7 +62,7 @@ fn runs_follow_the_preparation_but_no_later_work_of_its_stream() {
 #[test]
 fn the_preparation_follows_the_upload_of_the_weights() {
     let (_, [uploads, preparing]) = streams();
-    uploads.queue().stall();
+    uploads.home_stream().stall();
     let (op, weights) = (unseen().on(&uploads), uploads.alloc_zeroed::<u8>(MIB).unwrap());
     op.prepare(&preparing, &mut [Arg::input("weights", &weights)]).unwrap();
     assert!(is_busy(&preparing));
@@ -75,14 +75,14 @@ fn weights_are_reused_only_after_the_preparation_however_it_ends() {
         let (sim, [uploads, preparing]) = streams();
         let op = unseen().preparing(move |_| end()).on(&uploads);
         let weights = uploads.alloc_zeroed::<u8>(MIB).unwrap();
-        preparing.queue().stall();
+        preparing.home_stream().stall();
         let prepare = || op.prepare(&preparing, &mut [Arg::input("weights", &weights)]);
         _ = catch_unwind(AssertUnwindSafe(prepare));
         let address = weights.address();
         drop(weights);
         assert!(!can_overwrite_at_once(&uploads, address));
         assert_eq!(sim.stats().host_waits, 0);
-        preparing.queue().resume();
+        preparing.home_stream().resume();
         assert!(can_overwrite_at_once(&uploads, address));
     }
 }
@@ -104,10 +104,10 @@ fn note(pack: &Pack<'_, Sim>, slot: &'static str) -> OperatorResult {
 fn prepare_slots_reach_other_streams_only_after_the_preparation() {
     let (_, [home, preparing]) = streams();
     let op = unseen().preparing(|pack| note(pack, "staged")).on(&home);
-    preparing.queue().stall();
+    preparing.home_stream().stall();
     let address = noted(|args| op.prepare(&preparing, args).unwrap());
     assert!(!can_overwrite_at_once(&home, address));
-    preparing.queue().resume();
+    preparing.home_stream().resume();
     assert!(can_overwrite_at_once(&preparing, address));
 }
 
@@ -118,7 +118,7 @@ fn persistent_slots_and_regions_are_reused_only_after_the_runs_on_other_streams(
         let op = unseen().running(move |pack| note(pack, slot)).on(&home);
         let manager = MemoryGroup::new().operator(&op).allocate(&home, 1).unwrap();
         op.prepare(&home, &mut []).unwrap();
-        side.queue().stall();
+        side.home_stream().stall();
         let address = noted(|args| op.run(&manager.acquire(&side).unwrap(), args).unwrap());
         assert!(!is_busy(&home));
         if slot == "kept" {
@@ -127,7 +127,7 @@ fn persistent_slots_and_regions_are_reused_only_after_the_runs_on_other_streams(
             drop(manager)
         }
         assert!(!can_overwrite_at_once(&home, address));
-        side.queue().resume();
+        side.home_stream().resume();
         assert!(can_overwrite_at_once(&home, address));
         assert_eq!(sim.stats().host_waits, 0);
     }
@@ -138,15 +138,15 @@ fn a_region_passes_from_stream_to_stream_behind_a_wait_on_the_device() {
     let (sim, [home, first, second, reader]) = streams();
     let group = MemoryGroup::new().slot("x", Slot::temporary::<u8>(MIB));
     let manager = group.allocate(&home, 1).unwrap();
-    first.queue().stall();
+    first.home_stream().stall();
     drop(manager.acquire(&first).unwrap());
     let lease = manager.acquire(&second).unwrap();
     assert!(is_busy(&second) && !is_busy(&home));
-    first.queue().resume();
+    first.home_stream().resume();
     assert!(!is_busy(&second));
 
     // A use off the run's stream counts too.
-    reader.queue().stall();
+    reader.home_stream().stall();
     let _copy = reader.alloc_bytes(MIB).unwrap().init_from(lease.read("x").unwrap()).unwrap();
     drop(lease);
     assert!(!is_busy(&second));
@@ -162,7 +162,7 @@ fn streams_with_a_region_each_do_not_wait_for_one_another() {
     let op = op.on(&home);
     let manager = MemoryGroup::new().operator(&op).allocate(&home, 2).unwrap();
     op.prepare(&home, &mut []).unwrap();
-    slow.queue().stall();
+    slow.home_stream().stall();
     for stream in [&slow, &fast, &fast, &slow, &fast] {
         op.run(&manager.acquire(stream).unwrap(), &mut []).unwrap();
         assert!(!is_busy(&fast) && !is_busy(&home));
@@ -174,7 +174,7 @@ fn a_stream_that_a_workspace_forgets_is_still_followed() {
     let (sim, [home, first]) = streams();
     let op = Op::new(|| Declaration::new().slot("kept", Slot::persistent::<u8>(MIB))).on(&home);
     op.prepare(&home, &mut []).unwrap();
-    first.queue().stall();
+    first.home_stream().stall();
     run_once(&first, &op, &mut []).unwrap();
     let forgotten = (0..100).find(|_| {
         run_once(&home.on_stream(sim.new_stream()).unwrap(), &op, &mut []).unwrap();
@@ -190,7 +190,7 @@ fn any_one_backend_call_may_fail_and_the_order_holds() {
         let (op, weights) = (unseen().on(&home), home.alloc_zeroed::<u8>(MIB).unwrap());
         let before = sim.stats().calls;
         sim.fail_call(k, BackendError::Call { call: "any", code: 1 });
-        first.queue().stall();
+        first.home_stream().stall();
 
         let allocate = || MemoryGroup::new().operator(&op).allocate(&home, 1);
         let manager = allocate().or_else(|_| allocate()).unwrap();

@@ -53,7 +53,7 @@ impl Pool<Cuda> {
     /// Memory for several graphs on this handle's stream to share.
     pub fn graph_pool(&self) -> Result<GraphPool, Error> {
         let parent = self.resolved()?;
-        let pool = parent.private(parent.queue().for_graph_pool());
+        let pool = parent.private(parent.home_stream().for_graph_pool());
         Ok(GraphPool { pool, shared: Arc::default() })
     }
 }
@@ -83,7 +83,8 @@ impl GraphPool {
         record: impl FnOnce(&Capture) -> Result<R, E>,
     ) -> Result<(Graph, R), E> {
         let retained = Arc::default();
-        let launches = Arc::new(self.pool.observe(Launches::new(self.pool.queue(), &retained))?);
+        let launches =
+            Arc::new(self.pool.observe(Launches::new(self.pool.home_stream(), &retained))?);
         let recording = self.pool.observe(Recording::begin(&launches))?;
         let capture = Capture { pool: self.pool.clone(), launches };
         let result = self.pool.while_capturing(&self.shared, || record(&capture))?;

@@ -6,6 +6,8 @@
 //! buffer's earlier uses, and before its later ones and its block's reuse. The device does that
 //! waiting, except that the host waits for a call on a created stream whose events cudarc does not track.
 //!
+//! To name cudarc's types, depend on it too: `cargo add cudarc@0.19`, with any features.
+//!
 //! # Kernels
 //!
 //! cudarc's launch builder does not tell an argument its stream. So `.arg(&buffer)` is **for
@@ -45,6 +47,6 @@ impl Cuda {
 impl Pool<Cuda> {
     /// The stream that this handle allocates for: the home of its buffers.
     pub fn stream(&self) -> &Arc<CudaStream> {
-        &self.queue().owner
+        &self.home_stream().owner
     }
 }

@@ -3,6 +3,8 @@
 //! A buffer is a range of a `wgpu::Buffer`, its **chunk**. wgpu shows nothing of work that has not been
 //! submitted, so that work is recorded in a [`CommandScope`], which retains its buffers until then.
 //!
+//! Pipelines are wgpu's own, so depend on it too: `cargo add wgpu@31 --no-default-features`.
+//!
 //! wgpu has two rules about whole `wgpu::Buffer`s, and so about buffers that share a chunk:
 //!
 //! | Rule | Way round |

@@ -174,7 +174,8 @@ impl<'a> CommandScope<'a> {
         self.record(|commands| commands.zero(to, target.size() as u64))
     }
 
-    /// Records a copy between equal sizes. They may be any bytes, and may share a chunk.
+    /// Records a copy between equal sizes. They may be any bytes, and may share a chunk. The target
+    /// comes first, as in an assignment and unlike in wgpu.
     pub fn copy(&mut self, target: Binding, source: Binding) -> Result<(), ScopeError> {
         let buffers = self.target(target)?.zip(self.chunk_of(source)?.cloned());
         equal_lengths(source.size(), target.size())?;

@@ -59,21 +59,41 @@ impl<T: Pod, B: Backend> Growable<T, B> {
     }
 
     /// Changes the length. New elements are zero; if they cannot be had, the buffer stays as it is.
+    /// More than [`max_len`](Self::max_len) is [`Error::OutOfBounds`].
     ///
     /// Shrinking returns whole pages to the backend, and for that waits for the buffer's work. It
     /// keeps them while a graph uses the buffer or any graph is being captured. If the backend fails
     /// to take them, the buffer is shorter all the same; resizing to that length tries again.
     #[track_caller]
     pub fn resize(&mut self, len: usize) -> Result<(), Error> {
+        if len > self.len() {
+            return self.grow(len, |tail| tail.zero());
+        }
+        self.extent = Extent::new(self.extent.address, len);
+        self.shrink_block()
+    }
+
+    /// Appends a copy of `values`, or fails as [`resize`](Self::resize) does.
+    #[track_caller]
+    pub fn extend_from_slice(&mut self, values: &[T]) -> Result<(), Error> {
+        if values.is_empty() {
+            return Ok(());
+        }
+        let overflow = Error::TooLarge { len: values.len(), element_size: size_of::<T>() };
+        self.grow(self.len().checked_add(values.len()).ok_or(overflow)?, |tail| tail.upload(values))
+    }
+
+    /// `fill` writes every new element when it succeeds, and reads none.
+    #[track_caller]
+    fn grow(
+        &mut self,
+        len: usize,
+        fill: impl FnOnce(ViewMut<'_, T, B>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         if len > self.max_len {
             return Err(Error::OutOfBounds { start: 0, end: len, len: self.max_len });
         }
-        let old = self.extent;
-        let new = Extent::<T>::new(old.address, len);
-        if len <= old.len {
-            self.extent = new;
-            return self.shrink_block();
-        }
+        let (old, new) = (self.extent, Extent::<T>::new(self.extent.address, len));
         let request = Request { size: new.size(), align: 1, site: Location::caller() };
         let (block, core) = (&self.allocation, self.pool.core());
         let grown = self.pool.persist(|| {
@@ -82,7 +102,7 @@ impl<T: Pod, B: Backend> Growable<T, B> {
                 .inspect_err(|_| _ = core.recharge(block, old.size()))
         });
         grown?;
-        if let Err(error) = (ViewMut { allocation: block, extent: new.part(old.len..)? }).zero() {
+        if let Err(error) = fill(ViewMut { allocation: block, extent: new.part(old.len..)? }) {
             _ = self.shrink_block();
             return Err(error);
         }

@@ -149,7 +149,7 @@ impl<'a, T, B: Backend> View<'a, T, B> {
         if !block.has_block() {
             return Ok(());
         }
-        let follow = |end| block.observe(user.backend().follow(user.queue(), end));
+        let follow = |end| block.observe(user.backend().follow(user.home_stream(), end));
         block.ends()?.0.iter().try_for_each(follow)
     }
 }
@@ -195,6 +195,6 @@ impl<B: Backend> Pool<B> {
 
     /// Blocks until the work on this handle's stream has ended.
     pub(crate) fn outwait_stream(&self) -> Result<(), BackendError> {
-        self.backend().fence(self.queue())?.map_or(Ok(()), |end| self.backend().wait(&end))
+        self.backend().fence(self.home_stream())?.map_or(Ok(()), |end| self.backend().wait(&end))
     }
 }

@@ -108,6 +108,18 @@ macro_rules! read_methods {
             }
         }
 
+        impl<'v, $($life,)? T: bytemuck::Pod, B> IntoIterator for &'v $name<$($life,)? T, B>
+        where
+            B: crate::backend::Backend<Memory = crate::backend::CpuMemory>,
+        {
+            type Item = &'v T;
+            type IntoIter = std::slice::Iter<'v, T>;
+
+            fn into_iter(self) -> Self::IntoIter {
+                self.iter()
+            }
+        }
+
         impl<$($life,)? T: bytemuck::Pod, B> AsRef<[T]> for $name<$($life,)? T, B>
         where
             B: crate::backend::Backend<Memory = crate::backend::CpuMemory>,
@@ -181,6 +193,18 @@ macro_rules! write_methods {
                 // SAFETY: the extent is live, aligned, initialised CPU memory that `self` has
                 // exclusively.
                 unsafe { &mut *self.extent.as_ptr() }
+            }
+        }
+
+        impl<'v, $($life,)? T: bytemuck::Pod, B> IntoIterator for &'v mut $name<$($life,)? T, B>
+        where
+            B: crate::backend::Backend<Memory = crate::backend::CpuMemory>,
+        {
+            type Item = &'v mut T;
+            type IntoIter = std::slice::IterMut<'v, T>;
+
+            fn into_iter(self) -> Self::IntoIter {
+                self.iter_mut()
             }
         }
 

@@ -21,7 +21,7 @@ pub struct Misuse {
 }
 
 /// Where a stray write went.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum MisuseKind {
     /// Before the buffer's start.

@@ -19,6 +19,7 @@ impl<B: Backend> Core<B> {
         cause: Shortage,
         is_hopeless: bool,
         may_release: bool,
+        keeps_apart: bool,
     ) -> Error {
         let device = self.source.backend.free_and_total();
         let limit = self.allowance(self.cap());
@@ -36,6 +37,7 @@ impl<B: Backend> Core<B> {
         let others = total.saturating_sub(free).saturating_sub(report.reserved_bytes);
         report.reason = match () {
             _ if is_hopeless => Reason::TooLarge,
+            _ if keeps_apart && report.largest_free_block >= requested => Reason::KeptApart,
             _ if with_idle >= requested && room < requested && may_release => Reason::Fragmented,
             _ if with_idle >= requested && room < requested => Reason::Capturing,
             _ if with_idle < requested && with_idle + report.graph_bytes >= requested => {
@@ -59,7 +61,7 @@ impl<B: Backend> Core<B> {
         let (most, capacity) = (self.cap().most, self.config.backend.capacity);
         if whole > most.min(capacity) && whole <= budget.usage().limit {
             let cause = if whole > most { Shortage::Limit } else { Shortage::Backend };
-            return self.out_of_memory(requested, cause, true, true);
+            return self.out_of_memory(requested, cause, true, true, false);
         }
         let device = self.source.backend.free_and_total();
         let (report, _) = self.describe(requested, Shortage::Budget, Some(budget), device);

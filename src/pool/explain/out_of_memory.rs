@@ -7,7 +7,7 @@ use std::{fmt, sync::Arc};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct OutOfMemory {
-    /// What was asked for.
+    /// What was asked for. Where the pool refused a growable buffer, the pages that it lacked.
     pub requested: usize,
     /// What refused it.
     pub cause: Shortage,
@@ -38,7 +38,7 @@ pub struct OutOfMemory {
 }
 
 /// What refused a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Shortage {
     /// The pool's limit.
@@ -50,7 +50,7 @@ pub enum Shortage {
 }
 
 /// Why there was no room for a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Reason {
     /// It would not fit even if nothing else were live.
@@ -59,6 +59,8 @@ pub enum Reason {
     Full,
     /// There is enough, but in parts of chunks or pieces that live buffers keep from being returned.
     Fragmented,
+    /// A free block would hold it, but in a chunk that it has to keep apart from.
+    KeptApart,
     /// There is enough, but none can be returned while a graph is being captured.
     Capturing,
     /// There would be enough without what graphs hold.
@@ -74,7 +76,10 @@ impl Reason {
             Self::TooLarge => "it can never fit: ask for less, or raise the limit",
             Self::Full => "live buffers leave too little: free some, or raise the limit",
             Self::Fragmented => {
-                "the idle memory is in parts too small: use range growth, and allocate long-lived buffers first"
+                "the idle memory is in parts too small: allocate long-lived buffers first, and use range growth if you can"
+            }
+            Self::KeptApart => {
+                "the room is in chunks that it must avoid: lower the chunk size, or raise the limit"
             }
             Self::Capturing => {
                 "idle memory cannot be moved during a capture: trim or reserve before it"

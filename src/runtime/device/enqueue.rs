@@ -93,7 +93,9 @@ impl<B: Device> Body for Loaded<B> {
         let (backend, Streams { upload, compute, download }) = (streams.compute.backend(), streams);
         let mut ends = Vec::new();
         let mut mark = |stream: &Pool<B>| {
-            backend.fence(stream.queue()).map(|end| end.into_iter().for_each(|end| ends.push(end)))
+            backend
+                .fence(stream.home_stream())
+                .map(|end| end.into_iter().for_each(|end| ends.push(end)))
         };
         mark(compute)?;
         copies.uploads.then(|| mark(upload)).transpose()?;

@@ -34,8 +34,8 @@ impl<B: Device> Hardware<B> {
 /// Makes later work on `later` follow the work so far on `earlier`.
 pub(super) fn follow<B: Device>(later: &Pool<B>, earlier: &Pool<B>) -> Result<(), Error> {
     let backend = later.backend();
-    let end = later.observe(backend.fence(earlier.queue()))?;
-    end.map_or(Ok(()), |end| later.observe(backend.follow(later.queue(), &end)))
+    let end = later.observe(backend.fence(earlier.home_stream()))?;
+    end.map_or(Ok(()), |end| later.observe(backend.follow(later.home_stream(), &end)))
 }
 
 pub(super) trait Memory: Send + Sync {
