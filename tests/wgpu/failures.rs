@@ -12,6 +12,7 @@ use std::sync::{
 };
 
 on_adapter!(
+    another_devices_queue_is_refused,
     a_lost_device_poisons_the_pool,
     a_lost_source_does_not_poison_the_target,
     a_panicking_callback_does_not_unwind_through_the_pool
@@ -20,6 +21,15 @@ on_adapter!(
 /// With this set, a test takes all of a real GPU's memory for a moment.
 const FILL: &str = "DEVICE_BUDDY_FILL_GPU";
 const CHILD: &str = "DEVICE_BUDDY_TEST_CHILD";
+
+fn another_devices_queue_is_refused(wgpu: &Wgpu) {
+    let (other, queue) = (device_with(Default::default()), wgpu.device().queue());
+    let device = other.device().clone();
+    assert_fails!(Wgpu::new(&device, &queue), BackendError::Unsupported(_));
+    // The device's own queue goes with this.
+    drop(other);
+    assert_fails!(Wgpu::new(&device, &queue), BackendError::Unsupported(_));
+}
 
 fn a_lost_device_poisons_the_pool(_: &Wgpu) {
     type Call = fn(&Pool<Wgpu>, &mut device_buddy::Buffer<u8, Wgpu>) -> Result<(), Error>;

@@ -53,7 +53,7 @@ pub fn device_with(limits: wgpu::Limits) -> Wgpu {
     let adapter = pollster::block_on(instance.request_adapter(&options)).unwrap();
     let descriptor = wgpu::DeviceDescriptor { required_limits: limits, ..Default::default() };
     let (device, queue) = pollster::block_on(adapter.request_device(&descriptor)).unwrap();
-    Wgpu::new(&device, &queue)
+    Wgpu::new(&device, &queue).unwrap()
 }
 
 pub fn pipeline(wgpu: &Wgpu, source: &str) -> wgpu::ComputePipeline {

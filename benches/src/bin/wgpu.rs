@@ -33,7 +33,7 @@ fn main() -> Outcome {
     let options = wgpu::RequestAdapterOptions { power_preference, ..Default::default() };
     let adapter = pollster::block_on(instance.request_adapter(&options))?;
     let (device, queue) = pollster::block_on(adapter.request_device(&Default::default()))?;
-    let backend = Wgpu::new(&device, &queue);
+    let backend = Wgpu::new(&device, &queue)?;
     println!("adapter: {backend}\n");
 
     let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;

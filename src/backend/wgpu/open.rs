@@ -2,7 +2,10 @@
 
 use super::{Gpu, Wgpu};
 use crate::backend::BackendError;
-use std::sync::Arc;
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
 use wgpu::BufferUsages;
 
 impl Wgpu {
@@ -29,18 +32,22 @@ impl Wgpu {
         };
         let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))
             .map_err(|error| BackendError::Other(error.to_string().into()))?;
-        Ok(Self::new(&device, &queue))
+        Self::new(&device, &queue)
     }
 
     /// Uses your device and its queue. Its error handler and its device-lost callback stay yours.
     ///
-    /// Buffers can be copied, and bound as storage or as uniforms.
-    pub fn new(device: &wgpu::Device, queue: &wgpu::Queue) -> Self {
+    /// Buffers can be copied, and bound as storage or as uniforms. Another device's queue is refused.
+    pub fn new(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self, BackendError> {
+        // Its errors would pass our scopes by. wgpu panics if the device's own queue is gone.
+        if !catch_unwind(AssertUnwindSafe(|| device.queue() == *queue)).unwrap_or(false) {
+            return Err(BackendError::Unsupported("a queue of another device"));
+        }
         let usages = BufferUsages::STORAGE
             | BufferUsages::UNIFORM
             | BufferUsages::COPY_SRC
             | BufferUsages::COPY_DST;
-        Self { gpu: Arc::new(Gpu::new(device, queue)), usages }
+        Ok(Self { gpu: Arc::new(Gpu::new(device, queue)), usages })
     }
 
     /// Gives chunks further usages, such as `VERTEX` or `INDIRECT`. Fails if the device has no such
