@@ -73,6 +73,13 @@ impl<B: Backend> Core<B> {
         let (local, mut state) = (lane.pool.local(), self.state.lock());
         local.as_ref().inspect(|local| local.settle(&mut state));
         let is_small = request.size <= self.config.small_limit;
+        if let Some(local) = local.as_ref().filter(|_| is_small && !apart.is_empty()) {
+            // Such blocks are freed into the cache but never taken from it, so they would pile up there.
+            let size = state.heap.block_size(request.size);
+            local.cache_locked(&mut state, |cache, state| {
+                cache.size_after_miss(state, lane.index, size)
+            });
+        }
         let (small_side, has_returning) = (state.small_side, state.has_returning);
         drop(state);
 

@@ -12,6 +12,7 @@ on_adapter!(
     wgpu_refuses_a_chunk_that_is_read_only_and_writable,
     a_shared_chunk_has_three_ways_round,
     buffers_are_kept_apart_from_several_and_reuse_their_chunks,
+    keeping_apart_in_a_loop_reuses_one_block,
     keeping_apart_respects_the_limit_and_the_other_terms,
     a_small_limit_holds_several_chunks,
     a_chunk_that_has_gone_keeps_nothing_away,
@@ -93,6 +94,17 @@ fn buffers_are_kept_apart_from_several_and_reuse_their_chunks(wgpu: &Wgpu) {
     }
     pool.check().unwrap();
     assert_eq!(pool.stats().chunks, 3);
+}
+
+fn keeping_apart_in_a_loop_reuses_one_block(wgpu: &Wgpu) {
+    let pool = device_buddy::Pool::builder(wgpu.clone()).build().unwrap();
+    let input = pool.alloc_zeroed::<u8>(100).unwrap();
+    let apart = pool.apart_from(&input);
+    // They leave less of their chunk than a cache may hold.
+    let _outputs = [MIB; 24].map(|size| apart.alloc_bytes(size).unwrap());
+    let calls = pool.stats().backend_calls;
+    (0..1000).for_each(|_| drop(apart.alloc_bytes(64 * KIB).unwrap()));
+    assert_eq!((pool.stats().backend_calls, pool.thread_cached_bytes()), (calls, 64 * KIB));
 }
 
 fn keeping_apart_respects_the_limit_and_the_other_terms(wgpu: &Wgpu) {
