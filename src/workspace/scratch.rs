@@ -176,14 +176,14 @@ impl<'s, B: Backend> Frame<'s, B> {
         };
         let mut block = self.base.block.as_view();
         let address = if end <= block.address() + block.size() {
+            self.top = end;
             start
         } else {
             let spills = self.spills.as_deref_mut().expect("they are put back at once");
-            self.base.provide(spills, end - start, mask + 1, end)?;
+            self.top = self.base.provide(spills, end - start, mask + 1, self.top)?;
             block = self.take_spill();
             block.address()
         };
-        self.top = end;
         let view = View { allocation: block.allocation, extent: Extent::new(address, len) };
         // SAFETY: no live view lies there. This frame will not hand the bytes out again, and those
         // around it are borrowed for as long as the view lives.
@@ -207,7 +207,7 @@ impl<'s, B: Backend> Frame<'s, B> {
 }
 
 impl<B: Backend> Base<B> {
-    /// Makes the first of `spills` hold a push that would have ended at `end`.
+    /// Makes the first of `spills` hold a push above `top`, and returns the new top.
     #[cold]
     #[inline(never)]
     #[track_caller]
@@ -216,8 +216,8 @@ impl<B: Backend> Base<B> {
         spills: &mut Spills<B>,
         size: usize,
         align: usize,
-        end: usize,
-    ) -> Result<(), Error> {
+        top: usize,
+    ) -> Result<usize, Error> {
         let fits = |it: &Buffer<u8, B>| it.size() >= size && it.address().is_multiple_of(align);
         if !spills.0.as_ref().is_some_and(|spill| fits(&spill.buffer)) {
             self.pool.refuse_capture()?;
@@ -225,9 +225,12 @@ impl<B: Backend> Base<B> {
             let buffer = self.pool.alloc_lasting(size, align)?;
             spills.0 = Some(Box::new(Spill { buffer, rest: Spills(None) }));
         }
+        // The next block will be aligned for this push, so its padding counts from that block's start.
+        // This is no more than the end that the caller has checked.
+        let depth = (top - self.block.address()).next_multiple_of(align) + size;
         let (most, strictest) = self.wanted.get();
-        self.wanted.set((most.max(end - self.block.address()), strictest.max(align)));
-        Ok(())
+        self.wanted.set((most.max(depth).max(self.block.size()), strictest.max(align)));
+        Ok(self.block.address().saturating_add(depth))
     }
 }
 

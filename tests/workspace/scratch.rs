@@ -61,6 +61,19 @@ fn a_settled_stack_is_as_large_as_its_deepest_point_and_calls_no_backend() {
 }
 
 #[test]
+fn a_settled_stack_needs_no_padding_for_where_its_old_block_lay() {
+    let pool = pool(Host::new());
+    for capacity in [0, 64] {
+        let mut scratch = Scratch::with_capacity(&pool, capacity).unwrap();
+        for _ in 0..3 {
+            let address = scratch.frame().push_aligned::<u8>(128, 1 << 20).unwrap().address();
+            assert!(address.is_multiple_of(1 << 20));
+        }
+        assert_eq!(scratch.capacity(), 128);
+    }
+}
+
+#[test]
 fn one_long_frame_holds_only_what_its_inner_frames_need_at_once() {
     let pool = pool(Sim::new());
     let mut scratch = Scratch::new(&pool).unwrap();
