@@ -140,6 +140,7 @@ fn zero_sized_elements_take_no_memory<B: Backend>(rig: &Rig<B>) {
     let units = pool.alloc_zeroed::<[u64; 0]>(usize::MAX).unwrap();
     assert_eq!((units.len(), units.size()), (usize::MAX, 0));
     assert_holds(units.view(5..8).unwrap(), &[[]; 3]);
+    assert_eq!(units.read_to_vec().unwrap().len(), usize::MAX);
     assert_eq!(units.cast::<u32>().unwrap().len(), 0);
     assert_eq!(ledger(&pool).calls, 0);
 }

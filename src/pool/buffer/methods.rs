@@ -75,12 +75,9 @@ macro_rules! read_methods {
 
             /// Copies it to a new vector.
             pub fn read_to_vec(&self) -> Result<Vec<T>, crate::Error> {
-                let mut values = Vec::new();
-                values.try_reserve_exact(self.len()).map_err(|_| crate::Error::TooLarge {
-                    len: self.len(),
-                    element_size: size_of::<T>(),
-                })?;
-                values.resize(self.len(), T::zeroed());
+                let (len, element_size) = (self.len(), size_of::<T>());
+                let mut values = bytemuck::allocation::try_zeroed_vec(len)
+                    .map_err(|()| crate::Error::TooLarge { len, element_size })?;
                 self.read_into(&mut values)?;
                 Ok(values)
             }
