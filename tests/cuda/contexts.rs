@@ -4,7 +4,7 @@ use crate::rig::*;
 use cudarc::driver::{CudaContext, result};
 use device_buddy::{
     Error, Growth, Pool,
-    backend::{BackendError, Cuda},
+    backend::{Backend, BackendError, Cuda},
 };
 use std::{
     ptr,
@@ -80,6 +80,19 @@ fn raw_handles_stay_their_owners() {
             assert_eq!(stream.clone_dtoh(&stream.clone_htod(&[3]).unwrap()).unwrap(), [3]);
         }
     }
+}
+
+#[test]
+fn a_fence_keeps_its_context() {
+    let Some(_gpu) = Gpu::acquire_stand_in() else { return };
+    let pool = pool_on(&context().default_stream());
+    let context = Arc::downgrade(pool.stream().context());
+    drop(pool.alloc_zeroed::<u8>(1).unwrap());
+    let fence = pool.backend().fence(pool.home_stream()).unwrap().expect("the fill is pending");
+    drop(pool);
+    assert_ne!(context.strong_count(), 0);
+    drop(fence);
+    assert_eq!(context.strong_count(), 0);
 }
 
 #[test]

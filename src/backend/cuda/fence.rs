@@ -62,31 +62,31 @@ fn raw(event: &CudaEvent) -> RawEvent {
 pub struct Fence {
     /// Before `end`, which may be all that keeps its context alive.
     mark: OnceLock<Event>,
-    end: Option<Arc<End>>,
+    end: Arc<End>,
 }
 
 impl Fence {
-    pub(super) fn at(mark: Event) -> Self {
-        Self { mark: mark.into(), end: None }
+    pub(super) fn at(event: Event, context: &Arc<CudaContext>) -> Self {
+        let end = End::Own { event, _context: Contained::new(Arc::clone(context)) };
+        Self { mark: OnceLock::new(), end: Arc::new(end) }
     }
 
     pub(super) fn after(end: &Arc<End>) -> Self {
-        let fence = Self { mark: OnceLock::new(), end: Some(Arc::clone(end)) };
+        let fence = Self { mark: OnceLock::new(), end: Arc::clone(end) };
         // If the stream cannot be marked now, as during a capture, a later mark will do.
         _ = fence.event();
         fence
     }
 
     pub(super) fn event(&self) -> Result<RawEvent, BackendError> {
-        match (self.mark.get(), self.end.as_deref()) {
+        match (self.mark.get(), &*self.end) {
             (Some(mark), _) => Ok(**mark),
-            (None, Some(End::Own { event, .. })) => Ok(**event),
-            (None, Some(End::Cudarc(event))) => Ok(raw(event)),
-            (None, Some(End::Within(queue))) => {
+            (None, End::Own { event, .. }) => Ok(**event),
+            (None, End::Cudarc(event)) => Ok(raw(event)),
+            (None, End::Within(queue)) => {
                 let mark = queue.stream.mark()?;
                 Ok(**self.mark.get_or_init(|| mark))
             }
-            (None, None) => unreachable!("a fence has a mark or an end"),
         }
     }
 }

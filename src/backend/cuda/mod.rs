@@ -161,7 +161,7 @@ unsafe impl Backend for Cuda {
     }
 
     fn fence(&self, queue: &CudaQueue) -> Result<Option<Fence>, BackendError> {
-        Ok(queue.stream.mark_if_busy()?.map(Fence::at))
+        Ok(queue.stream.mark_if_busy()?.map(|mark| Fence::at(mark, queue.owner.context())))
     }
 
     fn has_passed(&self, fence: &Fence) -> Result<bool, BackendError> {
