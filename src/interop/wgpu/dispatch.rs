@@ -7,8 +7,9 @@ impl CommandScope<'_> {
     /// Records a dispatch, with `bindings` as `@group(0)` and `@binding(0)`, `@binding(1)` and so on.
     ///
     /// Pass a read-only binding where the shader has `read` or `uniform`, and a writable one where it has
-    /// `read_write`. wgpu does not tell what a pipeline declares, so this is not checked. A shader
-    /// reaches nothing beyond its bindings either way.
+    /// `read_write`. wgpu does not tell what a pipeline declares, so this is not checked.
+    ///
+    /// wgpu keeps a shader's indices within each binding, though WebGPU itself promises only the chunk.
     pub fn dispatch(
         &mut self,
         pipeline: &wgpu::ComputePipeline,
