@@ -23,6 +23,9 @@ use libraries::Libraries;
 /// Set this to `1` to use the stand-in even where there is a GPU.
 const FORCE_STAND_IN: &str = "DEVICE_BUDDY_STAND_IN";
 
+/// With this set to `n`, the stand-in runs its work before every `n`-th query, as a GPU might have.
+const PROGRESS: &str = "STAND_IN_PROGRESS";
+
 /// One bug can cause thousands of findings, and the first few are the useful ones.
 const FINDINGS_SHOWN: usize = 20;
 
@@ -84,6 +87,7 @@ impl Gpu {
     pub fn acquire_stand_in() -> Option<Self> {
         match backend() {
             Backend::Real => skip(&format!("needs the stand-in driver; set {FORCE_STAND_IN}=1")),
+            _ if std::env::var_os(PROGRESS).is_some() => skip("needs work to stay pending"),
             _ => Self::acquire(),
         }
     }

@@ -1,5 +1,7 @@
 //! Primary contexts, and each thread's stack of current contexts.
 
+use std::sync::LazyLock;
+
 use super::timeline::Clock;
 use super::{Driver, MAX_DEVICES, next_serial};
 use crate::status::{Code, Outcome, misuse, require};
@@ -113,6 +115,12 @@ impl Driver {
     }
 
     pub(super) fn query(&mut self, clock: &Clock) -> Outcome {
+        static PERIOD: LazyLock<Option<usize>> =
+            LazyLock::new(|| std::env::var("STAND_IN_PROGRESS").ok()?.parse().ok());
+        self.queries += 1;
+        if PERIOD.is_some_and(|period| self.queries.is_multiple_of(period)) {
+            self.timeline.run_all();
+        }
         if self.timeline.poll(clock) { Ok(()) } else { Err(Code::NOT_READY.into()) }
     }
 

@@ -48,6 +48,7 @@ pub struct Driver {
     context_stacks: HashMap<usize, Vec<usize>>,
 
     pub timeline: timeline::Timeline,
+    queries: usize,
     streams: stream::Streams,
     events: BTreeMap<usize, event::Event>,
     modules: BTreeMap<usize, module::Module>,
