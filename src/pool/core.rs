@@ -9,7 +9,7 @@ use super::{
     source::Source,
     state::{Grant, State, StoreOf},
     streams::{Lane, Role, Seals, Side},
-    threads::Local,
+    threads::{Latest, Local},
 };
 use crate::{
     arena::{Heap, MAX_BLOCKS, block_size},
@@ -99,6 +99,11 @@ impl<B: Backend> Core<B> {
         };
         if request.size >= local.bypass_from() {
             return None;
+        }
+        if Latest::<B>::IS_KEPT
+            && let Some((block, address)) = local.take_latest(lane, request)
+        {
+            return Some(Grant { home: lane.into(), block, address });
         }
         if request.size <= self.config.small_limit && request.align <= self.config.backend.alignment
         {

@@ -74,3 +74,27 @@ unsafe impl Backend for Handles {
         match *fence {}
     }
 }
+
+#[test]
+fn the_block_that_is_held_back_serves_only_the_same_request_and_strands_nothing() {
+    use device_buddy::Pool;
+    const MIB: usize = 1 << 20;
+    let pool = Pool::builder(Handles).chunk_size(8 * MIB).limit(8 * MIB).build().unwrap();
+    let [gap, pad] = [3 * MIB, 256].map(|size| pool.alloc_bytes(size).unwrap());
+    let last = pool.alloc_bytes(2 * MIB).unwrap();
+    let address = last.address();
+    gap.free().unwrap();
+    drop(last);
+    // Best fit would take the gap, which is smaller than the free end.
+    assert_eq!(pool.alloc_bytes(2 * MIB).unwrap().address(), address);
+    assert_eq!(pool.alloc_aligned::<u8>(2 * MIB, MIB).unwrap().address() % MIB, 0);
+    drop(pad);
+
+    for _ in 0..100 {
+        drop(pool.alloc_bytes(5 * MIB).unwrap());
+    }
+    std::thread::scope(|scope| _ = scope.spawn(|| drop(pool.alloc_bytes(8 * MIB).unwrap())));
+    drop(pool.alloc_bytes(5 * MIB).unwrap());
+    drop(pool.alloc_bytes(6 * MIB).unwrap());
+    assert_eq!((pool.stats().live_bytes, pool.check()), (0, Ok(())));
+}

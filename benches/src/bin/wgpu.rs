@@ -14,16 +14,17 @@ use wgpu::BufferUsages;
 const PAIRS: usize = 4096;
 const ROUNDS: usize = 31;
 
-/// A name, the size of a buffer, and how many are live at once.
-const LOADS: [(&str, usize, usize); 8] = [
-    ("256 B", 256, 1),
-    ("4 KiB", 4 << 10, 1),
-    ("64 KiB", 64 << 10, 1),
-    ("1 MiB", 1 << 20, 1),
-    ("4 MiB", 4 << 20, 1),
-    ("16 MiB", 16 << 20, 1),
-    ("64 MiB", 64 << 20, 1),
-    ("64 × 64 KiB", 64 << 10, 64),
+/// A name, the sizes that take turns, and how many buffers are live at once.
+const LOADS: [(&str, [usize; 2], usize); 9] = [
+    ("256 B", [256; 2], 1),
+    ("64 KiB", [64 << 10; 2], 1),
+    ("1 MiB", [1 << 20; 2], 1),
+    ("16 MiB", [16 << 20; 2], 1),
+    ("64 MiB", [64 << 20; 2], 1),
+    ("64 × 64 KiB", [64 << 10; 2], 64),
+    ("4 KiB, 64 KiB", [4 << 10, 64 << 10], 1),
+    ("2 MiB, 4 MiB", [2 << 20, 4 << 20], 1),
+    ("8 × 4 MiB", [4 << 20; 2], 8),
 ];
 
 fn main() -> Outcome {
@@ -40,42 +41,38 @@ fn main() -> Outcome {
     let mut races = Vec::new();
     for (_, size, live) in LOADS {
         let pool = Pool::builder(backend.clone()).build()?;
-        let roomy = Pool::builder(backend.clone()).cached_size_limit(16 << 20).build()?;
-        let descriptor = wgpu::BufferDescriptor {
+        let descriptor = |size| wgpu::BufferDescriptor {
             label: None,
             size: size as u64,
             usage,
             mapped_at_creation: false,
         };
         let mut race = Race::default();
-        for (name, pool) in [("Pool", &pool), ("Pool, caching 16 MiB", &roomy)] {
-            race.enter(name, move || {
-                churn(live, || pool.alloc_bytes(black_box(size)).expect("there is no limit"))
-            });
-        }
+        race.enter("Pool", || {
+            churn(size, live, |size| pool.alloc_bytes(size).expect("there is no limit"))
+        });
         race.enter("create_buffer", || {
-            churn(live, || device.create_buffer(black_box(&descriptor)))
+            churn(size, live, |size| device.create_buffer(&descriptor(size)))
         });
         races.push(race.run(ROUNDS, PAIRS));
     }
     print_table(LOADS.iter().map(|(name, ..)| *name), &races);
-    for name in ["Pool", "Pool, caching 16 MiB"] {
-        print!("{:36}", format!("create_buffer / {name}"));
-        races.iter().for_each(|race| print!(" {:14.1}", race.of("create_buffer") / race.of(name)));
-        println!();
-    }
+    print!("{:36}", "create_buffer / Pool");
+    races.iter().for_each(|race| print!(" {:14.1}", race.of("create_buffer") / race.of("Pool")));
+    println!();
     Ok(())
 }
 
 /// Makes `live` buffers and drops them, again and again.
 #[inline(always)]
-fn churn<T>(live: usize, make: impl Fn() -> T) {
+fn churn<T>(sizes: [usize; 2], live: usize, make: impl Fn(usize) -> T) {
+    let make = |turn: usize| make(black_box(sizes[turn % 2]));
     if live == 1 {
-        return (0..PAIRS).for_each(|_| _ = black_box(&make()));
+        return (0..PAIRS).for_each(|turn| _ = black_box(&make(turn)));
     }
     let mut buffers = Vec::with_capacity(live);
     for _ in 0..PAIRS / live {
-        buffers.extend((0..live).map(|_| make()));
+        buffers.extend((0..live).map(make));
         black_box(&mut buffers).clear();
     }
 }

@@ -10,6 +10,7 @@ use crate::{
         holder::Holder,
         state::{Held, IdOf},
         streams::{Lane, Role},
+        threads::Latest,
     },
 };
 use std::{mem::ManuallyDrop, ptr::NonNull};
@@ -120,6 +121,15 @@ impl<B: Backend> Allocation<B> {
         let (home, Held { record, tag, id }) = (unsafe { lane.as_ref() }, block);
         // SAFETY: the block is still live. The cache verifies what this only peeks at.
         let requested = unsafe { block.record() }.unverified_requested();
+        let latest = Latest { block, lane: home.index };
+        // Once the cache has the block, the pool may go at any moment; the thread's record stays.
+        if Latest::<B>::IS_KEPT
+            && !tag.is_noted()
+            && matches!(home.role, Role::Ordinary)
+            && home.pool.recent_local().is_some_and(|local| local.hold_back(latest, requested))
+        {
+            return;
+        }
         // SAFETY: the caller's promise.
         unsafe {
             if requested <= home.pool.core().config.small_limit {

@@ -1,5 +1,6 @@
 //! One thread's freed blocks, in a stack for each lane and size class.
 
+use super::Latest;
 use crate::{
     arena::bin_of,
     backend::Backend,
@@ -31,6 +32,7 @@ pub(in crate::pool) struct Cache<B: Backend> {
     /// What it has served and taken back since the pool last counted that.
     load: Load,
     has_load: bool,
+    latest: Option<Latest<B>>,
 }
 
 #[inline(always)]
@@ -49,6 +51,7 @@ impl<B: Backend> Cache<B> {
             largest,
             load: Load::default(),
             has_load: false,
+            latest: None,
         }
     }
 
@@ -61,6 +64,39 @@ impl<B: Backend> Cache<B> {
             record.links(&self.key, block.id).ok()?;
         }
         record.body(&self.key, block.id).ok().filter(|body| body.tag == block.tag)
+    }
+
+    /// Holds back a live block that is within the bound, unless it holds one already.
+    #[inline(always)]
+    pub fn hold(&mut self, latest: Latest<B>, requested: usize) -> bool {
+        let is_taken = self.latest.is_none() && requested <= self.bound.saturating_sub(self.bytes);
+        if is_taken {
+            self.latest = Some(latest);
+        }
+        is_taken
+    }
+
+    /// The block that it holds back and its address, if that was for the same request.
+    #[inline(always)]
+    pub fn take_latest(&mut self, lane: usize, request: Request) -> Option<(Held<B>, usize)> {
+        let Latest { block, lane: home } = *self.latest.as_ref()?;
+        // SAFETY: the block is live as far as the heap knows.
+        let record = unsafe { block.record() };
+        let body = self.verify(record, &block)?;
+        if home != lane || body.requested != request.size || body.start & (request.align - 1) != 0 {
+            return None;
+        }
+        record.set_site(request.site);
+        self.latest = None;
+        Some((block, body.start))
+    }
+
+    /// Moves the block that it holds back to a stack, if it is small enough. Says whether
+    /// it holds none now.
+    pub fn stack_latest(&mut self) -> bool {
+        let Some(Latest { block, lane }) = self.latest else { return true };
+        let is_stacked = self.put::<true>(lane, block, usize::MAX);
+        self.latest.take_if(|_| is_stacked).is_some()
     }
 
     /// The youngest block of the class, and its address, if it has `size` bytes.
@@ -127,11 +163,19 @@ impl<B: Backend> Cache<B> {
             + entries * size_of::<Cached<B>>()
     }
 
-    /// Moves its counts to the pool's.
+    /// Moves its counts to the pool's, and frees the block that it holds back.
     #[inline(always)]
     pub fn settle(&mut self, state: &mut State<B>) {
+        let held =
+            if Latest::<B>::IS_KEPT && !self.stack_latest() { self.latest.take() } else { None };
         if std::mem::take(&mut self.has_load) {
             state.load.append(std::mem::take(&mut self.load));
+        }
+        if let Some(Latest { block, lane }) = held {
+            // Never the pool's last unit, as in `free_cached`.
+            state.holders -= 1;
+            state.lane(lane).count_holder(-1);
+            _ = state.free(lane, block.id, block.tag);
         }
     }
 

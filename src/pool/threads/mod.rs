@@ -8,10 +8,12 @@
 
 mod cache;
 mod controls;
+mod latest;
 mod registry;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
 pub(super) use cache::{Cache, MAX_CACHED_SIZE};
 pub(super) use controls::ThreadSettings;
+pub(super) use latest::Latest;
 pub(super) use registry::{Local, ThreadRecord};

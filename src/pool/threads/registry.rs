@@ -1,6 +1,6 @@
 //! How a thread finds its record in a pool, and what happens when either of them ends.
 
-use super::{ThreadSettings, cache::Cache};
+use super::{ThreadSettings, cache::Cache, latest::Hint};
 use crate::{
     arena::block_size,
     backend::Backend,
@@ -29,6 +29,7 @@ pub(in crate::pool) struct ThreadRecord<B: Backend> {
     /// The rest is its thread's alone.
     settings: Cell<ThreadSettings>,
     bypass_from: Cell<usize>,
+    hint: Cell<Hint>,
     own_lane: Cell<Option<NonNull<Lane<B>>>>,
     /// The private lane that takes this thread's requests for its parent.
     capture: Cell<Option<NonNull<Lane<B>>>>,
@@ -119,6 +120,11 @@ impl<'a, B: Backend> Local<'a, B> {
             #[inline(always)]
             move |cache| cache.take(lane, size, request),
         )?
+    }
+
+    #[inline(always)]
+    pub(super) fn hint(&self) -> &Cell<Hint> {
+        &self.0.hint
     }
 
     /// Whether the cache has taken the block, with no need to allocate for that.
@@ -277,6 +283,7 @@ impl<B: Backend> Holder<B> {
             pool: Mutex::new(Some(unsafe { self.another() })),
             settings: Cell::new(config.per_thread),
             bypass_from: Cell::new(config.per_thread.bypass_from()),
+            hint: Cell::new(Hint::Empty(0)),
             own_lane: Cell::new(None),
             capture: Cell::new(None),
         });
