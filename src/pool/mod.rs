@@ -145,7 +145,7 @@ impl<B: Backend> Pool<B> {
     }
 
     /// Passes on a backend's answer, and lets the pool see if its device is lost.
-    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    #[cfg(any(feature = "cuda", feature = "wgpu", feature = "runtime"))]
     pub(crate) fn observe<T>(
         &self,
         outcome: Result<T, crate::backend::BackendError>,
