@@ -3,28 +3,28 @@
 //! Such a stream first waits for the home stream, and so for the block's earlier owners. The buffer
 //! keeps the end of its last use on each, for conflicting uses and the block's next owner to follow.
 
+mod graphs;
+mod visits;
+
 use super::{
     capture,
     driver::Context,
     fence::{End, Fence},
     forerunners::Forerunners,
-    graph::Launches,
     queue::CudaQueue,
     stream::Stream,
 };
 use crate::{
-    backend::{BackendError, Keeper, lazy_box::LazyBox},
+    backend::{BackendError, lazy_box::LazyBox},
     sync::Mutex,
 };
 use cudarc::driver::{CudaContext, CudaStream, SyncOnDrop, sys};
-
+use graphs::GraphUse;
 use std::sync::{
     Arc, OnceLock,
     atomic::{AtomicBool, Ordering::Relaxed},
 };
-
-/// Past this many streams, the per-thread streams of further threads share one entry.
-const OWN_ENTRIES: usize = 8;
+use visits::Visit;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
@@ -55,25 +55,6 @@ struct Uses {
     is_unordered: AtomicBool,
 }
 
-#[derive(Debug)]
-struct Visit {
-    /// Only compared: a created stream may be gone, and another may have its handle.
-    stream: Stream,
-    end: Arc<End>,
-    has_written: AtomicBool,
-    next: OnceLock<Box<Visit>>,
-}
-
-#[derive(Clone, Debug)]
-struct GraphUse {
-    launches: Arc<Launches>,
-    has_written: bool,
-    /// The graph is launched on the buffer's home stream.
-    is_at_home: bool,
-    /// Not so for a buffer of the graph's own pool, whose block stays the graph's anyway.
-    is_kept: bool,
-}
-
 /// A use that has been ordered, and whose work is to be queued before this is dropped.
 #[derive(Debug)]
 pub struct Use<'a> {
@@ -97,15 +78,6 @@ impl Usage {
 
     fn uses(&self) -> &Uses {
         self.0.get_or_default()
-    }
-
-    fn visits(&self) -> impl Iterator<Item = &Visit> {
-        let first = self.0.get().and_then(|uses| uses.first.get());
-        std::iter::successors(first, |visit| visit.next.get()).map(|visit| &**visit)
-    }
-
-    fn graphs(&self) -> Vec<GraphUse> {
-        self.0.get().map_or_else(Vec::new, |uses| uses.graphs.lock().clone())
     }
 
     /// From now on the buffer cannot be used, and its block is never reused.
@@ -254,79 +226,6 @@ impl Usage {
         Ending::Advance(&visit.end)
     }
 
-    fn visit(
-        &self,
-        guard: Guard,
-        mut stream: Stream,
-        context: &Arc<CudaContext>,
-    ) -> Result<&Visit, BackendError> {
-        let mut slot = &self.uses().first;
-        let mut has_event = stream.was_created() || guard == Guard::Exact;
-        for entries in 0.. {
-            if entries == OWN_ENTRIES && stream.is_per_thread() {
-                (stream, has_event) = (stream.legacy(), false);
-            }
-            if slot.get().is_none() {
-                let end = Arc::new(match (has_event, guard) {
-                    (true, Guard::Own | Guard::Exact) => End::own(context)?,
-                    (true, Guard::Cudarc) => End::for_cudarc(context)?,
-                    // These two outlast any owner, so they need no event until somebody asks.
-                    (false, _) => {
-                        End::Within(CudaQueue { stream, ..context.default_stream().into() })
-                    }
-                });
-                let (has_written, next) = Default::default();
-                _ = slot.set(Box::new(Visit { stream, end, has_written, next }));
-            }
-            let visit = slot.wait();
-            let suits = match *visit.end {
-                End::Own { .. } => has_event && guard != Guard::Cudarc,
-                End::Cudarc(_) => guard == Guard::Cudarc,
-                End::Within(_) => !has_event,
-            };
-            if suits && visit.stream == stream {
-                return Ok(visit);
-            }
-            slot = &visit.next;
-        }
-        unreachable!("the list ends")
-    }
-
-    /// Makes each launch of a graph count as a use.
-    pub(crate) fn join_graph(
-        &self,
-        launches: &Arc<Launches>,
-        home: Option<&CudaQueue>,
-        access: Access,
-        is_kept: bool,
-    ) {
-        let (stream, writes) = (launches.queue.stream, access == Access::Write);
-        if let Some(home) = home.filter(|home| home.stream != stream) {
-            launches.follow_stream(home);
-            home.graph_pool.as_deref().inspect(|pool| launches.precede_all(pool));
-        }
-        let visits = self.visits().filter(|visit| writes || visit.has_written.load(Relaxed));
-        visits.for_each(|visit| launches.follow_once(&visit.end));
-
-        let mut graphs = self.uses().graphs.lock();
-        graphs.retain(|graph| !graph.launches.are_over());
-        for other in graphs.iter().filter(|other| other.conflicts(stream, access)) {
-            launches.alternate_with(&other.launches);
-        }
-        match graphs.iter_mut().find(|graph| Arc::ptr_eq(&graph.launches, launches)) {
-            Some(known) => {
-                known.has_written |= writes;
-                known.is_kept |= is_kept;
-            }
-            None => graphs.push(GraphUse {
-                launches: Arc::clone(launches),
-                has_written: writes,
-                is_at_home: home.is_some_and(|home| home.stream == stream),
-                is_kept,
-            }),
-        }
-    }
-
     /// The ends of the uses off the home stream that `access` conflicts with.
     pub(super) fn fences(&self, access: Access) -> Result<Vec<(u64, Fence)>, BackendError> {
         self.check()?;
@@ -345,17 +244,6 @@ impl Usage {
     /// Blocks until the host may access a pinned buffer.
     pub(crate) fn wait(&self, access: Access) -> Result<(), BackendError> {
         self.fences(access)?.iter().try_for_each(|(_, fence)| fence.event()?.synchronize())
-    }
-
-    pub(super) fn keeper(&self) -> Option<Arc<Keeper>> {
-        self.graphs().iter().filter(|graph| graph.is_kept).find_map(|it| it.launches.keeper())
-    }
-}
-
-impl GraphUse {
-    /// Whether its launches and this use need more order than one stream gives.
-    fn conflicts(&self, stream: Stream, access: Access) -> bool {
-        self.launches.queue.stream != stream && (self.has_written || access == Access::Write)
     }
 }
 
