@@ -50,6 +50,20 @@ fn the_host_does_not_wait_for_a_created_stream() {
 }
 
 #[test]
+fn the_host_waits_for_copies_with_host_buffers() {
+    let Some(gpu) = Gpu::acquire_stand_in() else { return };
+    let (driver, stream) = (gpu.stand_in().unwrap(), context().default_stream());
+    let host = device_buddy::Pool::builder(device_buddy::backend::Host::new()).build().unwrap();
+    let (mut host, mut x) =
+        (host.alloc_zeroed::<f32>(LEN).unwrap(), filled(&pool_on(&stream), 1.0));
+    let before = driver.calls_to("cuStreamSynchronize");
+    stream.memcpy_htod(&host, &mut x).unwrap();
+    assert_eq!(driver.pending_work(), 0);
+    stream.memcpy_dtoh(&x, &mut host).unwrap();
+    assert_eq!(driver.calls_to("cuStreamSynchronize"), before + 2);
+}
+
+#[test]
 fn readers_do_not_wait_for_each_other() {
     let Some(gpu) = Gpu::acquire_stand_in() else { return };
     let (driver, context) = (gpu.stand_in().unwrap(), context());

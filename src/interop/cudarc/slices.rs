@@ -81,20 +81,24 @@ macro_rules! pinned {
 
 pinned!(Buffer<T, Pinned>, ViewMut<'_, T, Pinned>);
 
-/// A host buffer is pageable memory, and cudarc treats it as it does a `Vec`.
+/// The host waits for each copy. The driver promises only that one with pageable memory *might* block,
+/// and the pool would not know of one that outlasts its buffer.
 impl<T: Pod> HostSlice<T> for Buffer<T, Host> {
     fn len(&self) -> usize {
         self.extent.len
     }
 
-    unsafe fn stream_synced_slice<'a>(&'a self, _: &'a CudaStream) -> (&'a [T], SyncOnDrop<'a>) {
-        (self, SyncOnDrop::Sync(None))
+    unsafe fn stream_synced_slice<'a>(
+        &'a self,
+        stream: &'a CudaStream,
+    ) -> (&'a [T], SyncOnDrop<'a>) {
+        (self, SyncOnDrop::Sync(Some(stream)))
     }
 
     unsafe fn stream_synced_mut_slice<'a>(
         &'a mut self,
-        _: &'a CudaStream,
+        stream: &'a CudaStream,
     ) -> (&'a mut [T], SyncOnDrop<'a>) {
-        (self, SyncOnDrop::Sync(None))
+        (self, SyncOnDrop::Sync(Some(stream)))
     }
 }
