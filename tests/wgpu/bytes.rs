@@ -85,6 +85,8 @@ fn an_open_scope_does_not_undo_a_write_to_its_word(wgpu: &Wgpu) {
     let front = scope.write(front).unwrap();
     scope.zero(front).unwrap();
     back.write_from(&[7, 8, 9]).unwrap();
+    // Or the staging memory would still hold the right bytes.
+    pool.alloc_from_slice(&[5u8; 3]).unwrap();
     scope.submit().unwrap();
     assert_eq!(word.read_to_vec().unwrap(), [0, 7, 8, 9]);
 }

@@ -2,12 +2,16 @@
 
 use crate::rig::*;
 use device_buddy::{
-    Error, Limit, MisuseKind, Shortage, Steps, ViewMut, backend::Wgpu, interop::wgpu::CommandScope,
+    Error, Limit, MisuseKind, Shortage, Steps, ViewMut,
+    backend::{Backend, Wgpu},
+    interop::wgpu::CommandScope,
 };
 
 on_adapter!(
     a_limit_and_a_budget_hold,
     the_statistics_agree_with_wgpus_own,
+    a_fence_passes_once_its_work_has_ended,
+    a_returned_chunk_is_destroyed_though_a_handle_is_left,
     red_zones_catch_a_stray_word_and_spare_odd_sizes,
     poison_catches_a_write_after_the_free,
     planned_steps_run_shaders,
@@ -49,6 +53,27 @@ fn the_statistics_agree_with_wgpus_own(_: &Wgpu) {
     drop(small);
     pool.trim().unwrap();
     check(0);
+}
+
+fn a_fence_passes_once_its_work_has_ended(wgpu: &Wgpu) {
+    let mut x = pool(wgpu).alloc_zeroed::<u8>(64 * MIB).unwrap();
+    let mut while_busy = (0..1000).filter_map(|_| {
+        x.set_zero().unwrap();
+        wgpu.fence(&()).unwrap()
+    });
+    let fence = while_busy.next().expect("some fill is still running");
+    wgpu.wait(&fence).unwrap();
+    assert_eq!(wgpu.has_passed(&fence), Ok(true));
+}
+
+fn a_returned_chunk_is_destroyed_though_a_handle_is_left(wgpu: &Wgpu) {
+    let pool = pool(wgpu);
+    let (chunk, _) = leak_handle(wgpu, pool.alloc_zeroed(4).unwrap().as_view_mut());
+    assert_eq!(pool.trim(), Ok(2 * MIB));
+    let errors = wgpu.device().push_error_scope(wgpu::ErrorFilter::Validation);
+    wgpu.device().queue().write_buffer(&chunk, 0, &[0; 4]);
+    let error = pollster::block_on(errors.pop()).expect("the write is refused").to_string();
+    assert!(error.contains("destroyed"), "{error}");
 }
 
 /// The chunk and the offset of `view`.

@@ -18,6 +18,7 @@ on_adapter!(
     raw_handles_serve_other_commands,
     misuse_is_refused_and_the_scope_goes_on,
     what_wgpu_refuses_is_an_error_and_nothing_runs,
+    a_fill_that_fails_halfway_is_never_submitted,
 );
 
 fn dispatches_pass_their_results_on(wgpu: &Wgpu) {
@@ -222,4 +223,17 @@ fn what_wgpu_refuses_is_an_error_and_nothing_runs(wgpu: &Wgpu) {
     let message = scope.submit().unwrap_err().to_string();
     assert!(message.contains("COPY_DST"), "{message}");
     assert_eq!(x.read_to_vec().unwrap(), [1]);
+}
+
+fn a_fill_that_fails_halfway_is_never_submitted(_: &Wgpu) {
+    // Its whole words can be cleared, but the shader for the rest has no room.
+    let limits = wgpu::Limits { max_storage_buffer_binding_size: 16, ..Default::default() };
+    let pool = pool(&device_with(limits));
+    let mut x = pool.alloc_from_slice(&[1u8; 12]).unwrap();
+    let mut scope = CommandScope::new(&pool).unwrap();
+    let most = scope.write(x.view_mut(1..).unwrap()).unwrap();
+    let failure = scope.zero(most);
+    assert_fails!(&failure, ScopeError::Pool(Error::Backend(BackendError::Unsupported(_))));
+    assert_eq!(scope.submit(), failure);
+    assert_eq!(x.read_to_vec().unwrap(), [1; 12]);
 }
