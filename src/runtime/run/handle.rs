@@ -44,6 +44,7 @@ pub struct Run<C> {
 /// A run that has ended. Its device work is over, and its device memory is free.
 #[derive(Debug)]
 #[non_exhaustive]
+#[must_use = "the run may have failed"]
 pub struct Finished<C> {
     /// Which one.
     pub id: RunId,
