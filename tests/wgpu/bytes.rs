@@ -9,6 +9,7 @@ on_adapter!(
     long_transfers_and_copies_go_in_pieces,
     threads_write_the_bytes_of_one_word,
     an_open_scope_does_not_undo_a_write_to_its_word,
+    threads_share_the_staging_memory_and_the_quarantine,
     copies_cross_devices,
 );
 
@@ -89,6 +90,34 @@ fn an_open_scope_does_not_undo_a_write_to_its_word(wgpu: &Wgpu) {
     pool.alloc_from_slice(&[5u8; 3]).unwrap();
     scope.submit().unwrap();
     assert_eq!(word.read_to_vec().unwrap(), [0, 7, 8, 9]);
+}
+
+fn threads_share_the_staging_memory_and_the_quarantine(wgpu: &Wgpu) {
+    let work = |pool: &device_buddy::Pool<Wgpu>, seed| {
+        let mut random = fastrand::Rng::with_seed(seed);
+        for _ in 0..10 {
+            let (values, lead) = (noise(random.usize(1..5000), random.u64(..)), random.usize(..5));
+            let source = pool.alloc_from_slice(&values).unwrap();
+            let mut target = pool.alloc_zeroed::<u8>(lead + values.len()).unwrap();
+            let mut scope = CommandScope::new(pool).unwrap();
+            let to = scope.write(target.view_mut(lead..).unwrap()).unwrap();
+            let from = scope.hold(source).unwrap();
+            let from = scope.staged(from, &[to][..random.usize(..2)]).unwrap();
+            scope.copy(to, from).and(scope.submit()).unwrap();
+            assert!(target.read_to_vec().unwrap() == [vec![0; lead], values].concat());
+            target.free().unwrap();
+            if random.u8(..8) == 0 {
+                pool.trim().and(pool.check_buffers()).unwrap();
+            }
+        }
+    };
+    for is_checked in [false, true] {
+        let pool = &builder(wgpu).red_zones(is_checked).poison(is_checked).build().unwrap();
+        std::thread::scope(|threads| {
+            (0..4).for_each(|seed| _ = threads.spawn(move || work(pool, seed)))
+        });
+        assert_eq!((pool.check(), pool.stats().live_blocks), (Ok(()), 0));
+    }
 }
 
 fn copies_cross_devices(wgpu: &Wgpu) {
