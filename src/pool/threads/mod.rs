@@ -10,6 +10,7 @@ mod cache;
 mod controls;
 mod latest;
 mod registry;
+mod sweep;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
