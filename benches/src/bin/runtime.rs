@@ -114,7 +114,12 @@ fn overload() -> Outcome {
     const OFFERED: usize = 100_000;
     const LIMIT: usize = 68 * MIB;
     let start = |name: &str| -> Outcome<_> {
-        let stage = |name| Function::new(name, |_| Ok(thread::sleep(Duration::from_micros(20))));
+        let stage = |name| {
+            Function::new(name, |_| {
+                thread::sleep(Duration::from_micros(20));
+                Ok(())
+            })
+        };
         let network = Network::new("model").function(stage("make").output::<u8>("y", 8 * MIB));
         let device = DeviceManager::builder(name, Sim::new()).limit(LIMIT).start()?;
         device.add_network(network.function(stage("take").input::<u8>("x", 8 * MIB)))?;
