@@ -6,7 +6,7 @@ use super::{
     transfer::transfer,
 };
 use crate::{
-    Budget, BudgetUsage, Pool,
+    Budget, BudgetUsage,
     backend::BackendError,
     pool::{Guest, OwnLines, Parcel},
     runtime::{
@@ -88,23 +88,14 @@ impl<B: Device> Body for Loaded<B> {
                 seat.run(call, &mut []).map_err(|error| flight.place(node).judge(error))
             }
         });
-        outcome.unwrap_or_else(|error| flight.fail(error));
+        if let Err(error) = outcome {
+            flight.fail(error);
+        }
 
-        let (backend, Streams { upload, compute, download }) = (streams.compute.backend(), streams);
-        let mut ends = Vec::new();
-        let mut mark = |stream: &Pool<B>| {
-            backend
-                .fence(stream.home_stream())
-                .map(|end| end.into_iter().for_each(|end| ends.push(end)))
-        };
-        mark(compute)?;
-        copies.uploads.then(|| mark(upload)).transpose()?;
-        copies.downloads.then(|| mark(download)).transpose()?;
-        Ok((!ends.is_empty()).then(|| {
-            let hardware = Arc::clone(&self.hardware);
-            Box::new(move || ends.iter().try_for_each(|end| hardware.pool.backend().wait(end)))
-                as Wait
-        }))
+        match (streams.compute.backend().fence(streams.compute.home_stream())?, copies) {
+            (None, Copies { uploads: false, downloads: false }) => Ok(None),
+            (end, copies) => self.left_on(streams, end, copies),
+        }
     }
 
     fn usage(&self) -> BudgetUsage {
@@ -117,6 +108,22 @@ impl<B: Device> Body for Loaded<B> {
 }
 
 impl<B: Device> Loaded<B> {
+    /// `end` is that of the work on the compute stream.
+    #[inline(never)]
+    fn left_on(&self, streams: &Streams<B>, end: Option<B::Fence>, copies: Copies) -> Left {
+        let mut ends = Vec::from_iter(end);
+        for (stream, is_used) in
+            [(&streams.upload, copies.uploads), (&streams.download, copies.downloads)]
+        {
+            ends.extend(if is_used { stream.backend().fence(stream.home_stream())? } else { None });
+        }
+        Ok((!ends.is_empty()).then(|| {
+            let hardware = Arc::clone(&self.hardware);
+            Box::new(move || ends.iter().try_for_each(|end| hardware.pool.backend().wait(end)))
+                as Wait
+        }))
+    }
+
     #[inline(never)]
     fn call_with_args(
         &self,

@@ -69,11 +69,12 @@ impl Place {
         self.gate.enter().ok_or_else(|| RuntimeError::Stopped(self.name.clone()))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn check_health(&self) -> Result<(), RuntimeError> {
         self.loss.get().map_or(Ok(()), |cause| Err(self.lost(cause)))
     }
 
+    #[cold]
     fn lost(&self, cause: &BackendError) -> RuntimeError {
         RuntimeError::DeviceLost { device: self.name.clone(), cause: cause.clone() }
     }
@@ -139,7 +140,7 @@ impl Place {
     }
 
     /// Other runners of the same turn wait meanwhile. After a failure the next one tries again.
-    #[inline]
+    #[inline(always)]
     pub fn activate(&self, routine: &super::Routine) -> Result<(), RuntimeError> {
         self.exclusive.as_ref().map_or(Ok(()), |exclusive| exclusive.switch_to(routine))
     }

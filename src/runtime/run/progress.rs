@@ -95,14 +95,15 @@ impl Flight {
             let (node, function, device) = (&*self.node(node).name, &*routine.name, &*place.name);
             tracing::info_span!(parent: run, "node", node, function, device)
         });
-        let left =
-            span.in_scope(|| match place.check_health().and_then(|()| place.activate(routine)) {
-                Ok(()) => routine.enqueue(self, node, runner),
-                Err(error) => {
-                    self.fail(place.judge(error));
-                    Ok(None)
-                }
-            });
+        let entered = span.enter();
+        let left = match place.check_health().and_then(|()| place.activate(routine)) {
+            Ok(()) => routine.enqueue(self, node, runner),
+            Err(error) => {
+                self.fail(place.judge(error));
+                Ok(None)
+            }
+        };
+        drop(entered);
         let stamps = started.zip(self.now());
         match left {
             Ok(None) => {}
@@ -155,7 +156,9 @@ impl Flight {
     #[inline(always)]
     fn end(self: &Arc<Self>, place: &Place, node: u32, stamps: Stamps) -> Next {
         stamps.inspect(|&stamps| self.note_timings(node, stamps));
-        place.end_turn();
+        if place.is_exclusive() {
+            place.end_turn();
+        }
         if !self.cells.is_empty() {
             self.free_values(node);
         }
