@@ -9,6 +9,9 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
+#[cfg(not(loom))]
+const POLLS: usize = 256;
+
 /// A result that is on its way. Take it by [`wait`](Self::wait), by [`then`](Self::then), or by
 /// `.await` in any async runtime. The work goes on if this is dropped.
 #[must_use = "its result says how the work ended"]
@@ -77,6 +80,9 @@ impl<T> Pending<T> {
     /// Blocks until the result is there. A function or a callback must not, since the result may
     /// need the very thread that it runs on.
     pub fn wait(self) -> T {
+        // A short run ends sooner than a sleeping thread wakes.
+        #[cfg(not(loom))]
+        (0..POLLS).take_while(|_| !self.is_ready()).for_each(|_| std::thread::yield_now());
         let mut slot = self.0.slot.lock();
         loop {
             match std::mem::replace(&mut *slot, Slot::Blocked) {
