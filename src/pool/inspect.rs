@@ -46,7 +46,7 @@ impl<B: Backend> Pool<B> {
 
     /// Verifies every guard, link, bin and counter. Other threads wait while this walks.
     ///
-    /// Newly found damage goes to the [handler](PoolBuilder::on_corruption), and its blocks are out
+    /// Newly found damage goes to the [handler](super::PoolBuilder::on_corruption), and its blocks are out
     /// of use from then on. The first damage that was ever found is returned every time. A live or
     /// cached block between two damaged ones is out of reach, and is verified when it is next used.
     pub fn check(&self) -> Result<(), Corruption> {
