@@ -194,8 +194,9 @@ pub(super) fn contain<T>(work: impl FnOnce() -> T) -> Result<T, String> {
 fn message_of(payload: Box<dyn std::any::Any + Send>) -> String {
     let text = payload.downcast_ref::<String>().map(String::as_str);
     let message = text.or(payload.downcast_ref().copied()).unwrap_or("no message").to_owned();
-    // Even dropping the payload may panic.
-    _ = catch_unwind(AssertUnwindSafe(|| drop(payload))).map_err(std::mem::forget);
+    // Even dropping the payload may panic, and so on without end.
+    let discard = |payload| catch_unwind(AssertUnwindSafe(|| drop(payload)));
+    _ = discard(payload).or_else(discard).map_err(std::mem::forget);
     message
 }
 
