@@ -19,9 +19,7 @@ impl<B: Backend<Memory: Addressable>> Allocation<B> {
         let mut this = ManuallyDrop::new(self);
         let usage = std::mem::take(&mut this.usage);
         let (home, core) = (this.home(), this.home().pool.core());
-        let uses = this.backend().fences_of(&usage);
-        let ordered = uses.and_then(|fences| core.source.follow_all(&home.stream, &fences));
-        let ordered = this.observe(ordered).is_ok();
+        let ordered = this.observe(core.source.follow_uses(&home.stream, &usage)).is_ok();
         // Nothing could keep the block for a graph later on, so it is never reused.
         let is_reusable = ordered && this.backend().keeper_of(&usage).is_none();
         drop(usage);
@@ -42,9 +40,8 @@ impl<B: Backend<Memory: Addressable>> Allocation<B> {
 
     /// A planned buffer has no descriptor to index, so it is kept whole. Its free deals with a failure.
     fn park(self, address: usize) -> usize {
-        let (home, uses) = (self.home(), self.backend().fences_of(&self.usage));
-        let source = &home.pool.core().source;
-        _ = self.observe(uses.and_then(|fences| source.follow_all(&home.stream, &fences)));
+        let home = self.home();
+        _ = self.observe(home.pool.core().source.follow_uses(&home.stream, &self.usage));
         // SAFETY: the buffer keeps the pool, and cannot be freed before the lock is open again.
         let pool = unsafe { home.pool.another() };
         pool.core().state.lock().parked.insert(address, self);

@@ -119,6 +119,11 @@ impl<B: Backend> Source<B> {
         fences.iter().try_for_each(|(_, fence)| self.backend.follow(stream, fence))
     }
 
+    /// Makes later work on `stream` follow the uses that `usage` has noted.
+    pub fn follow_uses(&self, stream: &B::Stream, usage: &B::Usage) -> Result<(), BackendError> {
+        self.follow_all(stream, &self.backend.fences_of(usage)?)
+    }
+
     /// Blocks until all the work now on `stream` has ended.
     pub fn drain(&self, stream: &B::Stream) -> Result<(), BackendError> {
         self.backend.fence(stream)?.map_or(Ok(()), |fence| self.backend.wait(&fence))

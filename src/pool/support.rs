@@ -45,6 +45,6 @@ impl<B: Backend> Pool<B> {
 
     /// Blocks until the work on this handle's stream has ended.
     pub(crate) fn outwait_stream(&self) -> Result<(), BackendError> {
-        self.backend().fence(self.home_stream())?.map_or(Ok(()), |end| self.backend().wait(&end))
+        self.core().source.drain(self.home_stream())
     }
 }

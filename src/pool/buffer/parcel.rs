@@ -105,9 +105,7 @@ impl<B: Backend> Drop for Berth<'_, B> {
         if let Some(keeper) = backend.keeper_of(&alias.usage) {
             keeper.keep(Box::new(self.bytes.clone()));
         }
-        let follow = |(_, end): &(u64, B::Fence)| backend.follow(alias.stream(), end);
-        let ordered =
-            backend.fences_of(&alias.usage).and_then(|ends| ends.iter().try_for_each(follow));
+        let ordered = alias.home().pool.core().source.follow_uses(alias.stream(), &alias.usage);
         if alias.observe(ordered.or_else(|_| backend.synchronize())).is_err() {
             // Work may still be using the block, so it is never reused.
             std::mem::forget(self.bytes.clone());

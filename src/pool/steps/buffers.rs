@@ -121,8 +121,7 @@ impl<B: Backend> Allocation<B> {
             return Ok(());
         }
         // The slot's next buffer may come at once, so its stream waits for this one's other uses.
-        let uses = core.source.backend.fences_of(&usage);
-        let ordered = uses.and_then(|fences| core.source.follow_all(&home.stream, &fences));
+        let ordered = core.source.follow_uses(&home.stream, &usage);
         let ordered = ordered.inspect_err(|error| core.notice(error));
         drop(usage);
         // SAFETY: the buffer is a tenant until it leaves. It has a unit of a graph's lane.

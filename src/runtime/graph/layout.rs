@@ -22,7 +22,7 @@ pub struct Layout {
     /// Each network that it uses, with its device.
     pub networks: Vec<(Arc<Residence>, usize)>,
     pub nodes: Vec<Node>,
-    pub(super) numbers: HashMap<Arc<str>, u32, ahash::RandomState>,
+    pub(super) numbers: Numbers,
     /// How many each node has.
     pub parents: Vec<u32>,
     pub roots: Vec<u32>,
@@ -36,6 +36,17 @@ pub struct Layout {
     pub ports: Vec<Port>,
     /// By id, and by whether it is an output.
     pub(super) port_numbers: HashMap<(Id, bool), usize, ahash::RandomState>,
+}
+
+/// The nodes' numbers, by their names.
+#[derive(Default)]
+pub(super) struct Numbers(pub HashMap<Arc<str>, u32, ahash::RandomState>);
+
+impl Numbers {
+    pub fn of(&self, node: &str) -> Result<usize, RuntimeError> {
+        let found = self.0.get(node).map(|&number| number as usize);
+        found.ok_or_else(|| RuntimeError::UnknownNode(node.into()))
+    }
 }
 
 pub struct Node {
@@ -75,10 +86,6 @@ impl Node {
 }
 
 impl Layout {
-    pub(super) fn number_of(&self, node: &str) -> Result<u32, RuntimeError> {
-        self.numbers.get(node).copied().ok_or_else(|| RuntimeError::UnknownNode(node.into()))
-    }
-
     pub(super) fn port(&self, id: Id, is_output: bool) -> Result<usize, RuntimeError> {
         let found = self.port_numbers.get(&(id, is_output)).copied();
         found.ok_or_else(|| RuntimeError::UnknownPort(self.name.clone(), id))

@@ -83,11 +83,11 @@ impl State {
 
     /// Makes its next run use the replica of `node` on `device`, or be refused.
     pub fn bind(&mut self, node: &str, device: &str) -> Result<(), RuntimeError> {
-        let (layout, number) = (self.layout(), self.layout().number_of(node)?);
-        let mut replicas = layout.nodes[number as usize].replicas.iter();
+        let (layout, number) = (self.layout(), self.layout().numbers.of(node)?);
+        let mut replicas = layout.nodes[number].replicas.iter();
         let replica = replicas.position(|replica| *layout.places[replica.place].name == *device);
         let replica = replica.ok_or_else(|| RuntimeError::UnknownDevice(device.into()))?;
-        self.0.bound.push((number, replica as u16));
+        self.0.bound.push((number as u32, replica as u16));
         Ok(())
     }
 

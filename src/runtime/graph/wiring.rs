@@ -1,7 +1,7 @@
 //! Checking a graph, and turning its names into numbers.
 
 use super::{
-    layout::{Layout, Node, Replica, Value},
+    layout::{Layout, Node, Numbers, Replica, Value},
     slots,
 };
 use crate::{
@@ -26,7 +26,7 @@ pub(super) struct Wiring {
     places: Vec<Arc<Place>>,
     networks: Vec<(Arc<Residence>, usize)>,
     nodes: Vec<Node>,
-    numbers: HashMap<Arc<str>, u32, ahash::RandomState>,
+    numbers: Numbers,
     values: Vec<Value>,
     ports: Vec<Port>,
     port_numbers: HashMap<(Id, bool), usize, ahash::RandomState>,
@@ -59,7 +59,7 @@ impl Wiring {
                 "a graph has at most 32,768 nodes of 65,535 replicas",
             ));
         }
-        if self.numbers.insert(name.clone(), number).is_some() {
+        if self.numbers.0.insert(name.clone(), number).is_some() {
             return Err(RuntimeError::DuplicateName(name));
         }
         let signature = found.first().map(|(_, routine)| routine.signature.clone());
@@ -95,11 +95,6 @@ impl Wiring {
         Ok(self.ports.len() - 1)
     }
 
-    fn number_of(&self, node: &str) -> Result<usize, RuntimeError> {
-        let found = self.numbers.get(node).map(|&number| number as usize);
-        found.ok_or_else(|| RuntimeError::UnknownNode(node.into()))
-    }
-
     /// The node's number, the port's place among its inputs or outputs, and the port's size.
     fn find(
         &self,
@@ -107,7 +102,7 @@ impl Wiring {
         id: Id,
         is_output: bool,
     ) -> Result<(usize, usize, usize), RuntimeError> {
-        let number = self.number_of(node)?;
+        let number = self.numbers.of(node)?;
         let signature = &self.nodes[number].replicas[0].routine.signature;
         let ports = if is_output { &signature.outputs } else { &signature.inputs };
         let at = ports.iter().position(|port| port.id == id);
@@ -140,7 +135,7 @@ impl Wiring {
     }
 
     pub fn order(&mut self, first: &str, second: &str) -> Result<(), RuntimeError> {
-        let (first, second) = (self.number_of(first)?, self.number_of(second)?);
+        let (first, second) = (self.numbers.of(first)?, self.numbers.of(second)?);
         self.nodes[first].children.push(second as u32);
         Ok(())
     }
