@@ -34,6 +34,7 @@ mod stats;
 mod steps;
 mod streams;
 mod support;
+mod teardown;
 mod terms;
 mod threads;
 #[cfg(feature = "allocator-api2")]
