@@ -19,17 +19,6 @@ pub fn any_device() -> Outcome<Option<Arc<CudaContext>>> {
     }
 }
 
-/// The first device, unless it is the stand-in.
-pub fn real_device() -> Outcome<Option<Arc<CudaContext>>> {
-    match any_device()? {
-        Some(context) if is_stand_in(&context)? => {
-            println!("This benchmark needs a GPU, and this is a stand-in.");
-            Ok(None)
-        }
-        found => Ok(found),
-    }
-}
-
 /// The stand-in's times mean nothing.
 pub fn is_stand_in(context: &CudaContext) -> Outcome<bool> {
     Ok(context.name()?.contains("stand-in"))

@@ -1,5 +1,6 @@
 //! What the benchmarks share: workloads, the allocators under test, and interleaved timing.
 
+pub mod calls;
 pub mod gpu;
 pub mod lifetimes;
 pub mod subjects;

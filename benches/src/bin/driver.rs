@@ -1,82 +1,133 @@
 //! What the CUDA driver's own calls cost: the figures behind the pool's design.
 
-use cudarc::driver::{CudaContext, CudaStream, sys};
-use device_buddy::backend::{Backend, Cuda};
-use device_buddy_benches::{Outcome, gpu};
-use std::time::Instant;
+use cudarc::driver::{CudaContext, CudaStream, DevicePtr, result, sys};
+use device_buddy_benches::{
+    Outcome,
+    calls::{self, Spin},
+    gpu,
+};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 const MIB: usize = 1 << 20;
-const ROUNDS: usize = 31;
+const ROUNDS: usize = 15;
+const SIZES: [usize; 4] = [2, 8, 64, 512];
+
+/// A name and its microseconds.
+type Row = (&'static str, Vec<f64>);
 
 fn main() -> Outcome {
-    let Some(context) = gpu::real_device()? else { return Ok(()) };
-    let cuda = Cuda::new(&context)?;
-    println!("| MiB | Map, µs | Unmap, µs | cuMemAlloc, µs | cuMemFree, µs |");
-    for mebibytes in [2, 8, 64, 512] {
-        let [map, unmap] = mapping(&cuda, mebibytes * MIB)?;
-        let [allocate, free] = allocating(&cuda, mebibytes * MIB)?;
-        println!("| {mebibytes} | {map:.0} | {unmap:.0} | {allocate:.0} | {free:.0} |");
+    let Some(context) = gpu::any_device()? else { return Ok(()) };
+    // A dry run lets CI see that this program works. Its times mean nothing, and are not printed.
+    let is_dry_run = gpu::is_stand_in(&context)?;
+    let sizes = if is_dry_run { &SIZES[..1] } else { &SIZES };
+    let mut rows = Vec::new();
+    for mebibytes in sizes {
+        add_sized(&mut rows, mebibytes * MIB)?;
     }
-    for (name, threshold) in [("default", 0), ("raised", u64::MAX)] {
-        let micros = stream_ordered(&context, threshold)?;
-        println!("cudarc's alloc of 1 GiB after a synchronize, {name} threshold: {micros:.1} µs");
+    rows.extend(queueing(&context.new_stream()?)?);
+    for (name, threshold) in [
+        ("cudarc's alloc of 1 GiB after a synchronize, default threshold", 0),
+        ("The same, raised threshold", u64::MAX),
+    ] {
+        rows.push((name, vec![stream_ordered(&context, threshold)?]));
     }
-    println!("cuStreamIsCapturing: {:.0} ns", capture_query(&*context.new_stream()?)?);
+    if is_dry_run {
+        println!("This benchmark needs a GPU, and this is a stand-in: it ran, but has no figures.");
+        return Ok(());
+    }
+    println!("Median microseconds; several columns are for {SIZES:?} MiB.");
+    for (name, times) in rows {
+        let times: Vec<_> = times.iter().map(|time| format!("{time:.3}")).collect();
+        println!("| {name} | {} |", times.join(" | "));
+    }
     Ok(())
 }
 
-/// The median of the microseconds that `work` takes, and what it gave each time.
-fn timed<T, E>(mut work: impl FnMut(usize) -> Result<T, E>) -> Result<(f64, Vec<T>), E> {
-    let (mut times, mut results) = (Vec::new(), Vec::new());
-    for round in 0..ROUNDS {
-        let start = Instant::now();
-        results.push(work(round)?);
-        times.push(start.elapsed().as_secs_f64() * 1e6);
+fn median_micros(mut times: Vec<Duration>) -> f64 {
+    times.sort();
+    times[times.len() / 2].as_secs_f64() * 1e6
+}
+
+/// Adds a column for the calls that take, map and return `size` bytes.
+fn add_sized(rows: &mut Vec<Row>, size: usize) -> Outcome {
+    let mut samples = Vec::new();
+    for _ in 0..ROUNDS {
+        calls::each_call(size, |name, call| {
+            let (code, time) = call();
+            samples.push((name, time));
+            Ok(code)
+        })?;
     }
-    Ok((median(times), results))
+    if rows.is_empty() {
+        rows.extend(samples[..samples.len() / ROUNDS].iter().map(|&(name, _)| (name, Vec::new())));
+    }
+    for (name, columns) in rows {
+        let times = samples.iter().filter(|(it, _)| it == name).map(|&(_, time)| time);
+        columns.push(median_micros(times.collect()));
+    }
+    Ok(())
 }
 
-fn median(mut times: Vec<f64>) -> f64 {
-    times.sort_by(f64::total_cmp);
-    times[times.len() / 2]
-}
+/// The calls that ask about a stream or queue work on it, each timed in a batch.
+fn queueing(stream: &Arc<CudaStream>) -> Outcome<Vec<Row>> {
+    const BATCH: u32 = 100;
+    let (context, raw) = (stream.context(), stream.cu_stream());
+    let (spin, slice) = (Spin::load(context)?, stream.alloc_zeros::<u8>(512)?);
+    let address = slice.device_ptr(stream).0;
+    // SAFETY: its bytes are only ever copied.
+    let mut pinned = unsafe { context.alloc_pinned::<u8>(256) }?;
+    let host = pinned.as_mut_ptr()?.cast();
+    stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+    spin.launch(stream, Duration::ZERO)?;
+    let graph = stream.end_capture(sys::CUgraphInstantiate_flags(0))?.ok_or("no graph")?;
 
-fn mapping(cuda: &Cuda, size: usize) -> Outcome<[f64; 2]> {
-    let range = cuda.reserve_range(ROUNDS * size)?;
-    // SAFETY: each piece of the range is mapped once and unmapped once, and no work uses it.
+    let mut rows = Vec::new();
+    macro_rules! time {
+        ($name:literal, $call:expr) => {{
+            let mut times = Vec::new();
+            for _ in 0..ROUNDS {
+                let start = Instant::now();
+                (0..BATCH).try_for_each(|_| $call.map(drop))?;
+                times.push(start.elapsed() / BATCH);
+                stream.synchronize()?;
+            }
+            rows.push(($name, vec![median_micros(times)]));
+        }};
+    }
+    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: the stream is alive, and each copy or fill stays within `slice` and `pinned`.
     unsafe {
-        let (map, _) = timed(|piece| cuda.map(&range, piece * size, size))?;
-        let (unmap, _) = timed(|piece| cuda.unmap(&range, piece * size, size))?;
-        cuda.release_range(&range)?;
-        Ok([map, unmap])
+        time!("cuCtxGetCurrent", result::ctx::get_current());
+        time!("cuCtxSetCurrent", result::ctx::set_current(context.cu_ctx()));
+        time!(
+            "cuThreadExchangeStreamCaptureMode",
+            sys::cuThreadExchangeStreamCaptureMode(&mut mode).result()
+        );
+        time!("cuStreamIsCapturing", result::stream::is_capturing(raw));
+        time!("cuStreamGetCaptureInfo", Outcome::Ok(calls::capture_info(raw)));
+        time!("cuMemsetD8Async", result::memset_d8_async(address, 0, 256, raw));
+        time!("cuMemcpyDtoDAsync", result::memcpy_dtod_async(address, address + 256, 256, raw));
+        time!("cuMemcpyHtoDAsync", sys::cuMemcpyHtoDAsync_v2(address, host, 256, raw).result());
+        time!("cuMemcpyDtoHAsync", sys::cuMemcpyDtoHAsync_v2(host, address, 256, raw).result());
     }
+    time!("cuLaunchKernel", spin.launch(stream, Duration::ZERO));
+    time!("cuGraphLaunch", graph.launch());
+    Ok(rows)
 }
 
-fn allocating(cuda: &Cuda, size: usize) -> Outcome<[f64; 2]> {
-    let (allocate, regions) = timed(|_| cuda.allocate(size))?;
-    // SAFETY: each region is released once, and no work uses it.
-    let (free, _) = timed(|index| unsafe { cuda.release(&regions[index]) })?;
-    Ok([allocate, free])
-}
-
-fn stream_ordered(context: &std::sync::Arc<CudaContext>, threshold: u64) -> Outcome<f64> {
+fn stream_ordered(context: &Arc<CudaContext>, threshold: u64) -> Outcome<f64> {
     gpu::set_release_threshold(context, threshold)?;
     let (stream, mut times) = (context.default_stream(), Vec::new());
     for _ in 0..ROUNDS {
         let start = Instant::now();
         // SAFETY: the memory is never read.
         let block = unsafe { stream.alloc::<u8>(1024 * MIB) }?;
-        times.push(start.elapsed().as_secs_f64() * 1e6);
+        times.push(start.elapsed());
         drop(block);
         stream.synchronize()?;
     }
-    Ok(median(times))
-}
-
-/// In nanoseconds, which are the microseconds of a thousand calls.
-fn capture_query(stream: &CudaStream) -> Outcome<f64> {
-    let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-    // SAFETY: the stream is alive, and the call writes one status.
-    let mut ask = || unsafe { sys::cuStreamIsCapturing(stream.cu_stream(), &mut status) }.result();
-    Ok(timed(|_| (0..1000).try_for_each(|_| ask()))?.0)
+    Ok(median_micros(times))
 }

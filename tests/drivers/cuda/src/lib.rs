@@ -20,6 +20,9 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 pub use control::StandIn;
 use libraries::Libraries;
 
+/// The kernel `spin(u64 nanoseconds)`, which keeps its stream busy for that long.
+pub const SPIN_PTX: &str = include_str!("spin.ptx");
+
 /// Set this to `1` to use the stand-in even where there is a GPU.
 const FORCE_STAND_IN: &str = "DEVICE_BUDDY_STAND_IN";
 
@@ -31,7 +34,7 @@ const FINDINGS_SHOWN: usize = 20;
 
 #[derive(Debug)]
 enum Backend {
-    Real,
+    Real(real::Device),
     StandIn(Libraries),
     Missing,
 }
@@ -41,14 +44,27 @@ fn backend() -> &'static Backend {
     static BACKEND: OnceLock<Backend> = OnceLock::new();
     BACKEND.get_or_init(|| {
         let forced = std::env::var_os(FORCE_STAND_IN).is_some_and(|value| value == "1");
-        if !forced && real::has_device() {
-            Backend::Real
+        if !forced && let Some(device) = real::Device::open() {
+            Backend::Real(device)
         } else if cfg!(all(target_os = "linux", target_pointer_width = "64")) {
             Backend::StandIn(Libraries::load())
         } else {
             Backend::Missing
         }
     })
+}
+
+/// On a GPU, keeps a stream busy for far longer than the host takes to queue a test's work, so that a
+/// missing wait gives wrong data. The stand-in defers all work anyway, and there this does nothing.
+///
+/// # Safety
+///
+/// `stream` is a live stream of the live context `context`.
+pub unsafe fn stall<C, S>(context: *mut C, stream: *mut S) {
+    if let Backend::Real(device) = backend() {
+        let time = std::time::Duration::from_millis(5);
+        device.stall(context.addr(), stream.addr(), time).expect("the long kernel is launched");
+    }
 }
 
 fn skip(reason: &str) -> Option<Gpu> {
@@ -76,7 +92,7 @@ impl Gpu {
         static TURN: Mutex<()> = Mutex::new(());
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         let stand_in = match backend() {
-            Backend::Real => None,
+            Backend::Real(_) => None,
             Backend::StandIn(libraries) => Some(StandIn::reset(libraries)),
             Backend::Missing => return skip("no GPU, and the stand-in driver needs 64-bit Linux"),
         };
@@ -86,7 +102,7 @@ impl Gpu {
     /// Like [`Gpu::acquire`], but also skips on a real driver.
     pub fn acquire_stand_in() -> Option<Self> {
         match backend() {
-            Backend::Real => skip(&format!("needs the stand-in driver; set {FORCE_STAND_IN}=1")),
+            Backend::Real(_) => skip(&format!("needs the stand-in driver; set {FORCE_STAND_IN}=1")),
             _ if std::env::var_os(PROGRESS).is_some() => skip("needs work to stay pending"),
             _ => Self::acquire(),
         }
@@ -95,7 +111,7 @@ impl Gpu {
     /// Whether cudarc will find a cuBLAS to go with the driver.
     pub fn has_cublas() -> bool {
         match backend() {
-            Backend::Real => real::has_cublas(),
+            Backend::Real(_) => real::has_cublas(),
             Backend::StandIn(_) => true,
             Backend::Missing => false,
         }

@@ -1,4 +1,8 @@
-//! Looks for NVIDIA's own libraries.
+//! NVIDIA's own driver and libraries.
+
+use std::ffi::{CString, c_char, c_void};
+use std::ptr::null_mut;
+use std::time::Duration;
 
 use libloading::Library;
 
@@ -17,16 +21,69 @@ fn open(name: &str) -> Option<&'static Library> {
     unsafe { Library::new(name) }.ok().map(|library| &*Box::leak(Box::new(library)))
 }
 
-pub fn has_device() -> bool {
-    let Some(driver) = open(DRIVER) else { return false };
-    let mut count = 0;
-    // SAFETY: the signatures are those in `cuda.h`, and `count` outlives the call.
-    unsafe {
-        let init = driver.get::<unsafe extern "C" fn(u32) -> u32>("cuInit");
-        let get_count = driver.get::<unsafe extern "C" fn(*mut i32) -> u32>("cuDeviceGetCount");
-        init.is_ok_and(|init| init(0) == 0)
-            && get_count.is_ok_and(|get_count| get_count(&mut count) == 0)
-            && count > 0
+/// Calls a driver function, giving each argument with its C type. `None` if it fails.
+macro_rules! call {
+    ($driver:expr, $name:literal $(, $argument:expr => $type:ty)*) => {{
+        // SAFETY: each use repeats a signature from `cuda.h`, and passes pointers that outlive the
+        // call.
+        let code = unsafe {
+            let function = $driver.get::<unsafe extern "C" fn($($type),*) -> u32>($name).ok();
+            function.map(|function| function($($argument),*))
+        };
+        (code == Some(0)).then_some(())
+    }};
+}
+
+/// The first GPU. Its primary context is kept for good, since starting one takes most of a second.
+#[derive(Debug)]
+pub struct Device {
+    driver: &'static Library,
+    context: usize,
+    spin: usize,
+}
+
+impl Device {
+    /// `None` if there is no driver or no device. Panics if there is one that does not work.
+    pub fn open() -> Option<Self> {
+        let (driver, mut count) = (open(DRIVER)?, 0);
+        call!(driver, "cuInit", 0 => u32)?;
+        call!(driver, "cuDeviceGetCount", &mut count => *mut i32)?;
+        (count > 0).then(|| Self::start(driver).expect("the GPU's context starts"))
+    }
+
+    fn start(driver: &'static Library) -> Option<Self> {
+        let (mut context, mut module, mut spin) = (0, 0, 0);
+        let ptx = CString::new(crate::SPIN_PTX).ok()?;
+        call!(driver, "cuDevicePrimaryCtxRetain", &mut context => *mut usize, 0 => i32)?;
+        let device = Self { driver, context, spin };
+        device.run(|| {
+            call!(driver, "cuModuleLoadData", &mut module => *mut usize, ptx.as_ptr() => *const c_char)?;
+            let name = c"spin".as_ptr();
+            call!(driver, "cuModuleGetFunction", &mut spin => *mut usize, module => usize, name => *const c_char)
+        })?;
+        Some(Self { spin, ..device })
+    }
+
+    fn run(&self, work: impl FnOnce() -> Option<()>) -> Option<()> {
+        call!(self.driver, "cuCtxPushCurrent_v2", self.context => usize)?;
+        let done = work();
+        call!(self.driver, "cuCtxPopCurrent_v2", null_mut() => *mut usize).and(done)
+    }
+
+    /// Does nothing for a stream of another context.
+    pub fn stall(&self, context: usize, stream: usize, time: Duration) -> Option<()> {
+        if context != self.context {
+            return Some(());
+        }
+        let mut nanoseconds = time.as_nanos() as u64;
+        let mut argument = (&raw mut nanoseconds).cast::<c_void>();
+        self.run(|| {
+            call!(
+                self.driver, "cuLaunchKernel", self.spin => usize,
+                1 => u32, 1 => u32, 1 => u32, 1 => u32, 1 => u32, 1 => u32, 0 => u32,
+                stream => usize, &mut argument => *mut *mut c_void, 0 => usize
+            )
+        })
     }
 }
 

@@ -1,0 +1,55 @@
+//! Asks the driver what NVIDIA's documents leave open, and prints one answer a line.
+//!
+//! Many probes break a rule on purpose, so each group runs in a process of its own. The same
+//! program runs on the stand-in, whose answers can be compared with a GPU's line by line.
+
+mod captures;
+mod graphs;
+mod streams;
+
+use cudarc::driver::{CudaContext, DriverError};
+use device_buddy_benches::{Outcome, gpu};
+use std::{env, process::Command, sync::Arc, time::Duration};
+
+/// Long enough that no call takes half of it without waiting.
+const KERNEL: Duration = Duration::from_millis(100);
+const PAGE: usize = 2 << 20;
+
+type Group = fn(&Arc<CudaContext>) -> Outcome;
+
+const GROUPS: [(&str, Group); 9] = [
+    ("handles", streams::handles),
+    ("per-thread", streams::exited_threads),
+    ("waits", streams::waits_for_kernels),
+    ("no-context", streams::without_a_context),
+    ("beside-capture", captures::calls_beside),
+    ("in-capture", captures::calls_within),
+    ("legacy", captures::legacy_stream),
+    ("peer-copies", captures::peer_copies),
+    ("user-objects", graphs::user_objects),
+];
+
+fn main() -> Outcome {
+    if let Some(name) = env::args().nth(1) {
+        let (_, group) = GROUPS.iter().find(|(it, _)| *it == name).ok_or("no such group")?;
+        // The stand-in would otherwise end this process for the rules that it breaks.
+        let _harness = stand_in_cuda::Gpu::acquire().map(std::mem::ManuallyDrop::new);
+        let context = CudaContext::new(0)?;
+        // SAFETY: the probes order the uses of their slices themselves.
+        unsafe { context.disable_event_tracking() };
+        return group(&context);
+    }
+    let Some(_context) = gpu::any_device()? else { return Ok(()) };
+    let mut failed = Vec::new();
+    for (name, _) in GROUPS {
+        println!("\n{name}");
+        if !Command::new(env::current_exe()?).arg(name).status()?.success() {
+            failed.push(name);
+        }
+    }
+    if failed.is_empty() { Ok(()) } else { Err(format!("no answer from {failed:?}").into()) }
+}
+
+fn code<T>(outcome: Result<T, DriverError>) -> u32 {
+    outcome.map_or_else(|error| error.0 as u32, |_| 0)
+}
