@@ -63,11 +63,17 @@ ruled_out! {
     #[cfg(feature = "cuda")]
     CudarcWritesASharedBuffer: "E0277", "let gpu = Pool::builder(Cuda::open(0)?).build()?; let mut y = gpu.alloc_zeroed::<u8>(8)?;", "gpu.stream().memset_zeros::<u8, _>(&mut y.into_shared())?;", "gpu.stream().memset_zeros::<u8, _>(&mut y)?;";
     #[cfg(feature = "cuda")]
-    ALentSliceIsKept: "E0507", "let y = Pool::builder(Cuda::open(0)?).build()?.alloc_zeroed::<u8>(8)?;", "y.with_cuda_slice(|slice| drop(*slice))?;", "y.with_cuda_slice(|slice| slice.len())?;";
+    ALentSliceIsKept: "E0507", "let y = Pool::builder(Cuda::open(0)?).build()?.alloc_zeroed::<u8>(8)?;", "unsafe { y.with_cuda_slice(|slice| drop(*slice)) }?;", "unsafe { y.with_cuda_slice(|slice| slice.len()) }?;";
+    #[cfg(feature = "cuda")]
+    ASliceIsLentSafely: "E0133", "let y = Pool::builder(Cuda::open(0)?).build()?.alloc_zeroed::<u8>(8)?;", "y.with_cuda_slice(|slice| slice.len())?;", "unsafe { y.with_cuda_slice(|slice| slice.len()) }?;";
+    #[cfg(feature = "cuda")]
+    CudarcReadsPastABuffer: "E0277", "let gpu = Pool::builder(Cuda::open(0)?).build()?; let y = gpu.alloc_zeroed::<u8>(8)?;", "gpu.stream().memcpy_dtoh(&y, &mut [0u8; 999])?;", "y.memcpy_dtoh(gpu.stream(), &mut [0u8; 999])?;";
+    #[cfg(feature = "cuda")]
+    ADevicePtrIsMadeSafely: "E0133", "let y = Pool::builder(Cuda::open(0)?).build()?.alloc_zeroed::<u8>(8)?;", "y.as_device_ptr();", "unsafe { y.as_device_ptr() };";
     #[cfg(feature = "cuda")]
     ABufferIsFreedUnderItsUse: "E0505", "let gpu = Pool::builder(Cuda::open(0)?).build()?; let y = gpu.alloc_zeroed::<u8>(8)?; let _use = interop::cudarc::OnStream::read(&y, gpu.stream())?;", "drop(y); drop(_use);", "drop(_use); drop(y);";
     #[cfg(feature = "cuda")]
-    CudarcReadsUninitialisedMemory: "E0277", "let gpu = Pool::builder(Cuda::open(0)?).build()?; let new = gpu.alloc_bytes(8)?;", "gpu.stream().clone_dtoh::<u8, _>(&new)?;", "gpu.stream().clone_dtoh::<u8, _>(&new.zeroed()?)?;";
+    CudarcReadsUninitialisedMemory: "E0599", "let gpu = Pool::builder(Cuda::open(0)?).build()?; let new = gpu.alloc_bytes(8)?;", "unsafe { new.as_device_ptr() };", "unsafe { new.zeroed()?.as_device_ptr() };";
     #[cfg(feature = "cuda")]
     PinnedMemoryIsReadWithoutAWait: "E0608", "let mut y = Pool::builder(Pinned::open(0)?).build()?.alloc_zeroed::<u8>(8)?;", "y[0];", "y.as_cells()?[0].get();";
     #[cfg(feature = "runtime")]

@@ -49,11 +49,18 @@ pub unsafe fn look_up<F: Copy>(name: &str) -> Option<F> {
 
 /// The code of `cuStreamGetCaptureInfo`, and the graph that `stream` is captured into.
 pub fn capture_info(stream: sys::CUstream) -> (u32, sys::CUgraph) {
-    type Ask =
-        unsafe extern "C" fn(sys::CUstream, *mut u32, *mut u64, *mut sys::CUgraph, usize, usize) -> u32;
+    type Ask = unsafe extern "C" fn(
+        sys::CUstream,
+        *mut u32,
+        *mut u64,
+        *mut sys::CUgraph,
+        usize,
+        usize,
+    ) -> u32;
     let (mut status, mut id, mut graph) = (0, 0, null_mut());
     // SAFETY: the type is that of `cuda.h`, whose last two results are optional.
-    static ASK: LazyLock<Option<Ask>> = LazyLock::new(|| unsafe { look_up("cuStreamGetCaptureInfo_v2") });
+    static ASK: LazyLock<Option<Ask>> =
+        LazyLock::new(|| unsafe { look_up("cuStreamGetCaptureInfo_v2") });
     let code = ASK.map_or(500, |ask| {
         // SAFETY: the driver checks the handle, and writes the three results.
         unsafe { ask(stream, &mut status, &mut id, &mut graph, 0, 0) }
@@ -124,6 +131,8 @@ pub fn each_call(
 /// Ends the capture of `stream`, and says whether it was still valid.
 pub fn end_capture(stream: &CudaStream) -> bool {
     // SAFETY: the stream is alive, and the graph is not used again.
-    unsafe { result::stream::end_capture(stream.cu_stream()).and_then(|it| result::graph::destroy(it)) }
-        .is_ok()
+    unsafe {
+        result::stream::end_capture(stream.cu_stream()).and_then(|it| result::graph::destroy(it))
+    }
+    .is_ok()
 }

@@ -283,6 +283,19 @@ pub unsafe trait Backend: Send + Sync + Sized + 'static {
         let _ = usage;
         None
     }
+
+    /// Notes that work which the backend does not see may from now on use the buffer on its home
+    /// stream, as when its address has been read.
+    #[inline]
+    fn note_untracked(&self, usage: &Self::Usage) {
+        let _ = usage;
+    }
+
+    /// Drops the [`Keeper`]s whose work has ended at a moment when they could not be dropped. The pool
+    /// calls it with no lock held: in its slow calls, and with `is_last` as its last handle goes.
+    fn free_released(&self, is_last: bool) {
+        let _ = is_last;
+    }
 }
 
 const NO_RANGES: BackendError = BackendError::Unsupported("growing address ranges");

@@ -72,8 +72,8 @@ unsafe fn leave<B: Backend>(core: NonNull<Core<B>>, mut state: BriefGuard<'_, St
 #[cold]
 #[inline(never)]
 unsafe fn destroy<B: Backend>(core: NonNull<Core<B>>) {
-    // SAFETY: the caller's promise.
-    drop(unsafe { Box::from_raw(core.as_ptr()) });
+    // SAFETY: the pointer came from a box, and nothing else has it any more.
+    super::teardown::tear_down(unsafe { Box::from_raw(core.as_ptr()) });
 }
 
 /// The one holder that all clones of a `Pool` share.
@@ -81,6 +81,7 @@ pub(super) struct PoolHolder<B: Backend>(pub Holder<B>);
 
 impl<B: Backend> Drop for PoolHolder<B> {
     fn drop(&mut self) {
+        self.0.core().source.backend.free_released(true);
         self.0.core().close();
         // SAFETY: this is the holder's last use, and the lock is its pool's.
         unsafe { leave(self.0.0, self.0.core().state.lock()) }

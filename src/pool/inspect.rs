@@ -9,6 +9,7 @@ use crate::{
 impl<B: Backend> Pool<B> {
     /// The pool's figures now.
     pub fn stats(&self) -> Stats {
+        self.backend().free_released(false);
         let mut state = self.core().state.lock();
         let backend_calls = self.core().source.calls();
         let mut stats =

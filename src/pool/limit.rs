@@ -119,6 +119,7 @@ impl<B: Backend> Pool<B> {
     ) -> Result<T, Error> {
         let (core, lane) = (self.core(), self.shared_lane()?);
         core.check_poison()?;
+        self.backend().free_released(false);
         core.release_quarantine(0);
         let mut seals = core.growth.lock();
         let outcome = work(&lane);

@@ -26,6 +26,8 @@ impl<B: Backend> Pool<B> {
     /// Repeats `attempt` for as long as there is hope that it will fit. No lock is held in between.
     #[inline]
     pub(super) fn persist<T>(&self, attempt: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
+        // What a graph has let go of may still be charged to a budget.
+        self.backend().free_released(false);
         match attempt() {
             Err(Error::OutOfMemory(report)) => self.keep_trying(report, &attempt),
             outcome => outcome,
@@ -73,6 +75,7 @@ impl<B: Backend> Pool<B> {
     /// False if there is no time left.
     fn wait_for_change(&self, seen: &mut Option<[usize; 3]>, left: Duration) -> bool {
         let look = || {
+            self.backend().free_released(false);
             let limits = self.budget_account().into_iter().flat_map(|budget| budget.outward());
             self.core().state.lock().frozen(|state, _| {
                 let limits = limits.fold(0, |sum, it| it.usage().limit.wrapping_add(sum));

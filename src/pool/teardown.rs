@@ -1,23 +1,42 @@
 //! The end of a pool: all its memory goes back to the backend.
 
 use super::{core::Core, state::Backing};
-use crate::backend::Backend;
+use crate::{
+    backend::{Backend, BackendError},
+    sync::drop_on_thread,
+};
 
-impl<B: Backend> Drop for Core<B> {
-    /// No buffer is left. This reads no descriptor, so damaged chunks go back too.
-    fn drop(&mut self) {
-        let state = self.state.lock();
-        let backend = &self.source.backend;
-        let mut fences = state.fenced.iter().flat_map(|block| &block.fences);
-        let mut lanes = state.lanes.iter().flatten();
-        let mut is_idle = || {
-            !state.has_unordered_work
-                && lanes.all(|entry| self.source.drain(&entry.lane.stream).is_ok())
-                && fences.all(|(_, fence)| backend.wait(fence).is_ok())
-        };
+/// No buffer and no handle is left. A stream that is being captured cannot be waited for, so a thread
+/// then finishes the job once the capture has ended.
+pub(super) fn tear_down<B: Backend>(core: Box<Core<B>>) {
+    // SAFETY: the core is ours alone, and is dropped as soon as this gives true.
+    let is_done = |core: &Core<B>| unsafe { core.try_to_return_all() };
+    if !is_done(&core) {
+        drop_on_thread(core, move |core| is_done(core));
+    }
+}
+
+impl<B: Backend> Core<B> {
+    /// False if it has to be tried again later. It reads no descriptor, so damaged chunks go back too.
+    ///
+    /// # Safety
+    ///
+    /// The pool has no buffers, and is only dropped once this has given true.
+    unsafe fn try_to_return_all(&self) -> bool {
+        let (state, backend) = (self.state.lock(), &self.source.backend);
         // Leaking is the only safe answer if the device might still be at work.
-        if state.failure.is_some() || (state.reserved.now() > 0 && !is_idle()) {
-            return;
+        if state.failure.is_some() || (state.has_unordered_work && state.reserved.now() > 0) {
+            return true;
+        }
+        if state.reserved.now() > 0 {
+            let mut lanes = state.lanes.iter().flatten();
+            let mut fences = state.fenced.iter().flat_map(|block| &block.fences);
+            let drained = lanes.try_for_each(|entry| self.source.drain(&entry.lane.stream));
+            if let Err(error) =
+                drained.and_then(|()| fences.try_for_each(|(_, it)| backend.wait(it)))
+            {
+                return error != BackendError::Capturing;
+            }
         }
 
         for (_, chunk) in state.heap.chunks() {
@@ -36,5 +55,6 @@ impl<B: Backend> Drop for Core<B> {
                 }
             };
         }
+        true
     }
 }

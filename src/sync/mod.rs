@@ -27,6 +27,23 @@ macro_rules! local {
 }
 pub(crate) use local;
 
+/// Drops `value` on a thread of its own, as soon as `is_ready` says so. With no thread to be had, it leaks.
+pub(crate) fn drop_on_thread<T: Send + 'static>(
+    value: T,
+    is_ready: impl Fn(&T) -> bool + Send + 'static,
+) {
+    let value = std::mem::ManuallyDrop::new(value);
+    let work = move || {
+        let mut pause = Duration::from_micros(100);
+        while !is_ready(&value) {
+            std::thread::sleep(pause);
+            pause = (2 * pause).min(Duration::from_millis(20));
+        }
+        drop(std::mem::ManuallyDrop::into_inner(value));
+    };
+    _ = std::thread::Builder::new().name("device-buddy-drop".into()).spawn(work);
+}
+
 /// A mutex that a panic does not poison: each user leaves its data whole before it calls out.
 #[derive(Debug, Default)]
 pub(crate) struct Mutex<T>(chosen::Mutex<T>);

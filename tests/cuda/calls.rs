@@ -1,6 +1,7 @@
 //! What the pool's work costs in driver calls and host waits.
 
 use crate::rig::*;
+use cudarc::driver::{LaunchConfig, PushKernelArg};
 
 #[test]
 fn warm_allocation_and_drop_make_no_driver_call() {
@@ -59,7 +60,7 @@ fn the_host_waits_for_copies_with_host_buffers() {
     let before = driver.calls_to("cuStreamSynchronize");
     stream.memcpy_htod(&host, &mut x).unwrap();
     assert_eq!(driver.pending_work(), 0);
-    stream.memcpy_dtoh(&x, &mut host).unwrap();
+    x.memcpy_dtoh(&stream, &mut host).unwrap();
     assert_eq!(driver.calls_to("cuStreamSynchronize"), before + 2);
 }
 
@@ -69,7 +70,7 @@ fn readers_do_not_wait_for_each_other() {
     let (driver, context) = (gpu.stand_in().unwrap(), context());
     let (pool, side) = (pool_on(&context.default_stream()), context.new_stream().unwrap());
     let [source, mut copy] = [7u8, 0].map(|value| pool.alloc_from_slice(&[value]).unwrap());
-    side.memcpy_dtod(&source, &mut copy).unwrap();
+    source.memcpy_dtod(&side, &mut copy).unwrap();
     assert_eq!((source.read_to_vec().unwrap(), driver.pending_work()), (vec![7], 1));
 }
 
@@ -84,4 +85,59 @@ fn a_huge_block_goes_back_once_its_work_has_ended() {
     home.synchronize().unwrap();
     drop(pool.alloc_bytes(MIB).unwrap());
     assert_eq!((driver.used_memory(0), pool.stats().reserved_bytes), (2 * MIB, 2 * MIB));
+}
+
+/// The driver calls of `work` once it is warm.
+fn calls_of(driver: &stand_in_cuda::StandIn, mut work: impl FnMut()) -> u64 {
+    (0..8).for_each(|_| work());
+    let before = driver.calls();
+    (0..8).for_each(|_| work());
+    (driver.calls() - before).div_ceil(8)
+}
+
+#[test]
+fn a_launch_makes_no_more_calls_than_with_cudarcs_slices() {
+    let Some(gpu) = Gpu::acquire_stand_in() else { return };
+    let (driver, context) = (gpu.stand_in().unwrap(), context());
+    let (saxpy, side) = (Saxpy::load(&context), context.new_stream().unwrap());
+    for home in [context.default_stream(), context.new_stream().unwrap()] {
+        let pool = pool_on(&home);
+        for stream in [&home, &side, &context.per_thread_stream()] {
+            let [x, mut y] = [LEN; 2].map(|len| home.alloc_zeros::<f32>(len).unwrap());
+            let theirs = calls_of(driver, || {
+                let mut launch = stream.launch_builder(&saxpy.0);
+                launch.arg(&1.0f32).arg(&x).arg(&mut y).arg(&(LEN as u32));
+                // SAFETY: the arguments match the kernel, and hold `LEN` values.
+                unsafe { launch.launch(LaunchConfig::for_num_elems(LEN as u32)) }.unwrap();
+            });
+            let [x, mut y] = [LEN; 2].map(|len| pool.alloc_zeroed::<f32>(len).unwrap());
+            let plain = calls_of(driver, || saxpy.add_plainly(stream, &x, &mut y).unwrap());
+            let explicit = calls_of(driver, || saxpy.add(stream, &x, &mut y).unwrap());
+            println!("{plain} and {explicit} against {theirs}");
+            assert!(plain.max(explicit) <= theirs);
+        }
+    }
+}
+
+#[test]
+fn a_buffer_from_a_producer_to_a_consumer_makes_fewer_calls_than_cudarcs() {
+    let Some(gpu) = Gpu::acquire_stand_in() else { return };
+    let (driver, context) = (gpu.stand_in().unwrap(), context());
+    let [producer, consumer] = [(); 2].map(|()| context.new_stream().unwrap());
+    let pool = pool_on(&producer);
+    let theirs = calls_of(driver, || {
+        consumer.memset_zeros(&mut producer.alloc_zeros::<u8>(8 * MIB).unwrap()).unwrap();
+    });
+    for keeps_up in [false, true] {
+        let hand_over = || {
+            consumer.memset_zeros(&mut pool.alloc_zeroed::<u8>(8 * MIB).unwrap()).unwrap();
+            keeps_up.then(|| driver.run_pending());
+        };
+        let ours = calls_of(driver, hand_over);
+        println!("{ours} against {theirs}");
+        assert!(ours < theirs);
+        let created = driver.calls_to("cuEventCreate");
+        hand_over();
+        assert_eq!(driver.calls_to("cuEventCreate"), created);
+    }
 }

@@ -1,10 +1,10 @@
 //! A driver whose calls fail.
 
 use crate::rig::*;
-use cudarc::driver::{DevicePtr, DriverError, sys::CUresult};
+use cudarc::driver::{DevicePtrMut, DriverError, result, sys::CUresult};
 use device_buddy::{
-    Error, Pool, Shortage,
-    backend::{BackendError, Cuda},
+    Error, Growth, Pool, Shortage,
+    backend::{BackendError, Cuda, Sharing},
     interop::cudarc::OnStream,
 };
 use stand_in_cuda::StandIn;
@@ -111,29 +111,106 @@ fn the_host_waits_when_the_device_cannot() {
 }
 
 #[test]
-fn a_use_that_cannot_be_ordered_is_refused_or_retires_the_block() {
+fn a_use_that_cannot_be_ordered_is_refused_and_does_no_harm() {
     let Some(gpu) = Gpu::acquire_stand_in() else { return };
     let (driver, context) = (gpu.stand_in().unwrap(), context());
     let (pool, side) = (pool_on(&context.default_stream()), context.new_stream().unwrap());
     let saxpy = Saxpy::load(&context);
-    let [x, mut y] = [1; 2].map(|len| pool.alloc_zeroed::<f32>(len).unwrap());
+    let (x, mut y) = (filled(&pool, 1.0), filled(&pool, 2.0));
     let fail = || {
         driver.fail_next("cuStreamWaitEvent", CUDA_ERROR_UNKNOWN);
         driver.fail_next("cuEventSynchronize", CUDA_ERROR_UNKNOWN);
     };
-    // Our own guard can refuse, and so does no harm.
     fail();
     assert!(saxpy.add(&side, &x, &mut y).is_err());
+    // cudarc's call cannot be stopped, so its work goes elsewhere.
     fail();
-    drop(x.device_ptr(&side));
+    side.memset_zeros(&mut y).unwrap();
     assert_eq!(context.check_err(), Err(DriverError(CUresult::CUDA_ERROR_UNKNOWN)));
+    assert_all(&x, 1.0);
+    assert_all(&y, 2.0);
+}
+
+#[test]
+fn a_use_whose_end_is_not_known_retires_the_block() {
+    let Some(gpu) = Gpu::acquire_stand_in() else { return };
+    let (driver, context) = (gpu.stand_in().unwrap(), context());
+    let (pool, side) = (pool_on(&context.default_stream()), context.new_stream().unwrap());
+    let x = pool.alloc_zeroed::<f32>(1).unwrap();
+    let begun = OnStream::read(&x, &side).unwrap();
+    driver.fail_next("cuEventRecord", CUDA_ERROR_UNKNOWN);
+    driver.fail_next("cuStreamSynchronize", CUDA_ERROR_UNKNOWN);
+    drop(begun);
 
     let address = x.address();
     assert!(matches!(x.read_to_vec(), Err(Error::Backend(_))));
     assert!(matches!(x.free(), Err(Error::Backend(_))));
     assert_ne!(pool.alloc_bytes(4).unwrap().address(), address);
-    drop((y, pool));
+    drop(pool);
     assert!(driver.take_leaks().iter().any(|leak| leak.contains("mapping")));
+}
+
+#[test]
+fn a_copy_is_ordered_although_cudarc_fails_to_mark_its_end() {
+    for is_stored in [true, false] {
+        let Some(gpu) = Gpu::acquire_stand_in() else { return };
+        let (driver, context) = (gpu.stand_in().unwrap(), context());
+        let (pool, side) = (pool_on(&context.default_stream()), context.new_stream().unwrap());
+        let mut x = filled(&pool, 1.0);
+        let (address, guard) = x.device_ptr_mut(&side);
+        // SAFETY: the buffer has that many bytes.
+        unsafe { result::memset_d8_async(address, 0, 4 * LEN, side.cu_stream()) }.unwrap();
+        match is_stored {
+            true => context.record_err::<()>(Err(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE))),
+            false => driver.fail_next("cuEventRecord", CUDA_ERROR_UNKNOWN),
+        }
+        drop(guard);
+        assert_all(&x, 0.0);
+        assert_eq!(context.check_err().is_err(), is_stored);
+    }
+}
+
+#[test]
+fn a_device_that_only_says_that_it_can_map_grows_by_chunks() {
+    let calls = ["cuMemAddressReserve", "cuMemCreate", "cuMemMap", "cuMemSetAccess"];
+    for (call, code) in calls.into_iter().flat_map(|call| [800, 801, 999].map(|it| (call, it))) {
+        let Some(gpu) = Gpu::acquire_stand_in() else { return };
+        let (driver, home) = (gpu.stand_in().unwrap(), context().default_stream());
+        driver.fail_next(call, code);
+        let pool = pool_on(&home);
+        assert_eq!(pool.growth(), Growth::Chunks, "{call}");
+        assert_all(&filled(&pool, 1.0), 1.0);
+        for shared in
+            [Cuda::builder(&home).sharing(Sharing::FileDescriptor), Cuda::builder(&home).rdma(true)]
+        {
+            driver.fail_next(call, code);
+            assert_eq!(shared.build().err(), Some(BackendError::Call { call, code: code as i32 }));
+        }
+    }
+}
+
+#[test]
+fn a_device_that_is_full_when_the_pool_is_built_still_grows_by_mapping() {
+    let Some(gpu) = Gpu::acquire_stand_in() else { return };
+    let home = context().default_stream();
+    gpu.stand_in().unwrap().set_memory(0, 4 * MIB);
+    let all = home.alloc_zeros::<u8>(4 * MIB).unwrap();
+    let pool = pool_on(&home);
+    drop(all);
+    assert_eq!((pool.growth(), pool.alloc_bytes(MIB).err()), (Growth::Range, None));
+}
+
+#[test]
+fn not_ready_from_a_mapping_call_is_out_of_memory() {
+    const CUDA_ERROR_NOT_READY: u32 = 600;
+    for call in ["cuMemAddressReserve", "cuMemCreate", "cuMemMap", "cuMemSetAccess"] {
+        let Some(gpu) = Gpu::acquire_stand_in() else { return };
+        let (driver, pool) = (gpu.stand_in().unwrap(), pool_on(&context().default_stream()));
+        (0..1000).for_each(|_| driver.fail_next(call, CUDA_ERROR_NOT_READY));
+        assert!(matches!(pool.alloc_bytes(MIB), Err(Error::OutOfMemory(_))), "{call}");
+        driver.clear_faults();
+        pool.alloc_bytes(MIB).unwrap();
+    }
 }
 
 #[test]
@@ -222,7 +299,7 @@ fn a_loan_keeps_its_order_when_a_call_of_cudarcs_fails() {
         let x = filled(&pool, 1.0);
         let fail_at = |now| (now == stage).then(|| driver.fail_next(call, CUDA_ERROR_UNKNOWN));
         fail_at(0);
-        let lent = x.with_cuda_slice(|slice| {
+        let lent = lent(&x, |slice| {
             fail_at(1);
             side.memcpy_dtod(slice, &mut seen).unwrap();
             fail_at(2);

@@ -13,9 +13,9 @@ use std::{
     thread,
 };
 
-const CAPTURING: Error = Error::Backend(BackendError::Capturing);
+pub const CAPTURING: Error = Error::Backend(BackendError::Capturing);
 
-fn with_each_stream(test: impl Fn(&Arc<CudaStream>)) {
+pub fn with_each_stream(test: impl Fn(&Arc<CudaStream>)) {
     let created: fn(&Arc<CudaContext>) -> _ = |context| context.new_stream().unwrap();
     for make in [created, CudaContext::per_thread_stream] {
         let Some(_gpu) = Gpu::acquire() else { return };
@@ -25,12 +25,12 @@ fn with_each_stream(test: impl Fn(&Arc<CudaStream>)) {
     }
 }
 
-fn capture<R>(pool: &Pool<Cuda>, record: impl FnOnce(&Capture) -> Outcome<R>) -> (Graph, R) {
+pub fn capture<R>(pool: &Pool<Cuda>, record: impl FnOnce(&Capture) -> Outcome<R>) -> (Graph, R) {
     // SAFETY: these tests read what a graph writes only after launching it, and on this thread.
     unsafe { pool.capture(record) }.unwrap()
 }
 
-fn launch(graph: &mut Graph) {
+pub fn launch(graph: &mut Graph) {
     // SAFETY: these tests launch with no buffer borrowed, while their modules are loaded.
     unsafe { graph.launch() }.unwrap();
 }
@@ -154,7 +154,7 @@ fn a_launch_is_ordered_with_its_buffers_uses_on_every_stream() {
         side.memcpy_htod(&[1.0; LEN], &mut x).unwrap();
         let (mut first, y) = capture(&pool, |_| copy_of(&pool, &x));
         let other = legacy.on_stream(context.new_stream().unwrap()).unwrap();
-        let (mut second, ()) = capture(&other, |it| Ok(it.stream().memcpy_dtoh(&y, &mut host)?));
+        let (mut second, ()) = capture(&other, |it| Ok(y.memcpy_dtoh(it.stream(), &mut host)?));
 
         let mut copies = [0.0; 3].map(|value| filled(&legacy, value));
         for (round, (copy, writer)) in
@@ -162,7 +162,7 @@ fn a_launch_is_ordered_with_its_buffers_uses_on_every_stream() {
         {
             launch(&mut first);
             launch(&mut second);
-            side.memcpy_dtod(&y, copy).unwrap();
+            side.memcpy_dtod(&readable(&y), copy).unwrap();
             writer.memcpy_htod(&[round as f32 + 2.0; LEN], &mut x).unwrap();
         }
         assert_all(&host, 3.0);
@@ -229,7 +229,8 @@ fn run_out_in_a_capture(growth: device_buddy::Growth) {
     // The anchor keeps a range from growing onto the idle bytes.
     let (idle, _anchor) = (pool.alloc_zeroed::<u8>(32 * MIB).unwrap(), filled(&pool, 0.0));
     drop(idle);
-    let waits = driver.host_waits();
+    let returns = || driver.calls_to("cuMemFree") + driver.calls_to("cuMemUnmap");
+    let before = (returns(), driver.host_waits());
     let (mut graph, ()) = capture(&pool, |_| {
         let refused = pool.alloc_bytes(48 * MIB);
         assert!(matches!(refused, Err(Error::OutOfMemory(it)) if it.reason == Reason::Capturing));
@@ -237,8 +238,7 @@ fn run_out_in_a_capture(growth: device_buddy::Growth) {
         assert_eq!(pool.alloc_from_slice(&[1u8]).err(), Some(CAPTURING));
         Ok(())
     });
-    let returns = driver.calls_to("cuMemFree") + driver.calls_to("cuMemUnmap");
-    assert_eq!((returns, driver.host_waits()), (0, waits));
+    assert_eq!((returns(), driver.host_waits()), before);
     launch(&mut graph);
     drop(graph);
     pool.alloc_bytes(48 * MIB).unwrap();
@@ -286,12 +286,12 @@ fn a_capture_begun_behind_the_pools_back_is_an_error_and_stays_valid() {
         assert_eq!(pool.alloc_bytes(4 * MIB).err(), Some(CAPTURING));
         assert_eq!(pool.trim(), Err(CAPTURING));
         assert_eq!(own.read_to_vec(), Err(CAPTURING));
-        assert_eq!(OnStream::read(&foreign, stream).err(), Some(CAPTURING));
-        assert_eq!(foreign.record_use(&pool), Err(CAPTURING));
+        assert_eq!(OnStream::read(&own, side.stream()).err(), Some(CAPTURING));
         side.alloc_bytes(4 * MIB).unwrap();
         // SAFETY: the stream is capturing, and the graph is not used again.
         unsafe { result::graph::destroy(result::stream::end_capture(stream.cu_stream()).unwrap()) }
             .unwrap();
+        assert_all(&own, 1.0);
         assert_all(&foreign, 1.0);
     });
 }
@@ -302,7 +302,7 @@ fn a_lent_slice_works_in_a_capture() {
         let pool = pool_on(stream);
         let (x, mut y) = (filled(&pool, 1.0), filled(&pool, 0.0));
         let (mut graph, ()) =
-            capture(&pool, |_| Ok(x.with_cuda_slice(|slice| stream.memcpy_dtod(slice, &mut y))??));
+            capture(&pool, |_| Ok(lent(&x, |slice| stream.memcpy_dtod(slice, &mut y))??));
         drop(x);
         let _later = filled(&pool, 2.0);
         launch(&mut graph);

@@ -16,13 +16,13 @@ fn copies_go_to_and_from_the_host_and_cudarcs_own_slices() {
     assert_eq!((pooled.num_bytes(), pooled.stream()), (12, &stream));
 
     stream.memcpy_htod(&[1, 2, 3], &mut pooled).unwrap();
-    let mut native = stream.clone_dtod(&pooled).unwrap();
+    let mut native = pooled.clone_dtod(&stream).unwrap();
     assert_eq!(stream.clone_dtoh(&native).unwrap(), [1, 2, 3]);
 
     stream.memcpy_htod(&[4, 5, 6], &mut native).unwrap();
     stream.memcpy_dtod(&native, &mut pooled).unwrap();
     let mut host = [0; 3];
-    stream.memcpy_dtoh(&pooled, &mut host).unwrap();
+    pooled.memcpy_dtoh(&stream, &mut host).unwrap();
     stream.synchronize().unwrap();
     assert_eq!(host, [4, 5, 6]);
 }
@@ -36,7 +36,7 @@ fn host_buffers_serve_as_the_host_side() {
     let mut device = pool_on(&stream).alloc_zeroed::<f16>(2).unwrap();
     stream.memcpy_htod(&host.alloc_from_slice(&values).unwrap(), &mut device).unwrap();
     let mut back = host.alloc_zeroed(2).unwrap();
-    stream.memcpy_dtoh(&device, &mut back).unwrap();
+    device.memcpy_dtoh(&stream, &mut back).unwrap();
     assert_eq!(*back, values);
 }
 
@@ -61,10 +61,10 @@ fn views_and_shared_ranges_reach_only_their_own_elements() {
     let mut buffer = pool_on(&stream).alloc_from_slice(&[1u16, 2, 3, 4, 5, 6]).unwrap();
     stream.memset_zeros(&mut buffer.view_mut(1..3).unwrap()).unwrap();
     let (front, mut back) = buffer.split_mut_at(4).unwrap();
-    stream.memcpy_dtod(&front.view(2..).unwrap(), &mut back).unwrap();
-    assert_eq!(stream.clone_dtoh(&front).unwrap(), [1, 0, 0, 4]);
+    front.view(2..).unwrap().memcpy_dtod(&stream, &mut back).unwrap();
+    assert_eq!(stream.clone_dtoh(&readable(&front)).unwrap(), [1, 0, 0, 4]);
     let tail = buffer.into_shared().share(3..).unwrap();
-    assert_eq!(stream.clone_dtoh(&tail).unwrap(), [4, 0, 4]);
+    assert_eq!(tail.clone_dtoh(&stream).unwrap(), [4, 0, 4]);
 }
 
 #[test]
@@ -74,7 +74,8 @@ fn empty_buffers_pass_through_cudarc() {
     let mut empty = pool_on(&context.default_stream()).alloc_zeroed::<f32>(0).unwrap();
     let side = context.new_stream().unwrap();
     side.memset_zeros(&mut empty).unwrap();
-    assert_eq!(side.clone_dtoh(&empty).unwrap(), [0.0f32; 0]);
+    assert_eq!(side.clone_dtoh(&readable(&empty)).unwrap(), [0.0f32; 0]);
+    assert_eq!(empty.clone_dtoh(&side).unwrap(), [0.0f32; 0]);
 }
 
 #[test]
@@ -113,7 +114,7 @@ fn a_launch_on_the_home_stream_follows_work_elsewhere() {
     let [mut x, mut y, mut old_y] =
         [0.0f32, 5.0, 0.0].map(|it| pool.alloc_from_slice(&[it]).unwrap());
     writer.memcpy_htod(&[2.0], &mut x).unwrap();
-    reader.memcpy_dtod(&y, &mut old_y).unwrap();
+    reader.memcpy_dtod(&readable(&y), &mut old_y).unwrap();
 
     let mut launch = home.launch_builder(&saxpy.0);
     launch.arg(&3.0f32).arg(&x).arg(&mut y).arg(&1u32);
@@ -162,9 +163,44 @@ fn cublas_multiplies_pooled_matrices_on_any_stream() {
         let config = GemmConfig { transa, transb, m, n, k, alpha: 1.0, lda, ldb, beta: 1.0, ldc };
         let blas = CudaBlas::new(stream).unwrap();
         // SAFETY: each buffer holds a 2 by 2 matrix.
-        unsafe { blas.gemm(config, &a, &b, &mut c) }.unwrap();
+        unsafe { blas.gemm(config, &a.as_device_ptr(), &b.as_device_ptr(), &mut c) }.unwrap();
         drop((a, both));
         let _reuse = pool.alloc_zeroed::<f32>(8).unwrap();
         assert_eq!(c.read_to_vec().unwrap(), [19.0, 43.0, 22.0, 50.0]);
     }
+}
+
+#[test]
+fn a_copy_out_of_a_buffer_has_the_buffers_length() {
+    let Some(_gpu) = Gpu::acquire() else { return };
+    let context = context();
+    let (pool, side) = (pool_on(&context.default_stream()), context.new_stream().unwrap());
+    let [x, _neighbour] = [1.0, 2.0].map(|value| filled(&pool, value));
+    let expected = [[1.0; LEN], [9.0; LEN]].concat();
+
+    let mut host = vec![9.0; 2 * LEN];
+    let mut slice = side.clone_htod(&host).unwrap();
+    x.memcpy_dtoh(&side, &mut host).unwrap();
+    x.memcpy_dtod(&side, &mut slice).unwrap();
+    assert_eq!([&side.clone_dtoh(&slice).unwrap(), &host], [&expected; 2]);
+
+    for too_short in
+        [x.memcpy_dtoh(&side, &mut [0.0]), x.memcpy_dtod(&side, &mut slice.slice_mut(..1))]
+    {
+        assert!(matches!(
+            too_short,
+            Err(device_buddy::Error::LengthMismatch { from: LEN, to: 1, .. })
+        ));
+    }
+}
+
+#[test]
+fn a_copy_to_another_devices_slice_precedes_the_blocks_reuse() {
+    let Some(_gpu) = Gpu::acquire() else { return };
+    let Some(far) = other_context().map(|it| it.new_stream().unwrap()) else { return };
+    let pool = tight_pool_on(&context().default_stream());
+    let x = filled(&pool, 1.0);
+    let copy = x.clone_dtod(&far).unwrap();
+    assert_all(&recycle(&pool, x, 2.0), 2.0);
+    assert_eq!(far.clone_dtoh(&copy).unwrap(), [1.0; LEN]);
 }

@@ -11,7 +11,7 @@ fn a_lent_slice_is_ordered_on_other_streams_too() {
     let pool = pool_on(&home);
     let (mut x, mut copy) = (filled(&pool, 1.0), filled(&pool, 0.0));
     third.memcpy_htod(&[2.0; LEN], &mut x).unwrap();
-    x.with_cuda_slice(|slice| side.memcpy_dtod(slice, &mut copy)).unwrap().unwrap();
+    lent(&x, |slice| side.memcpy_dtod(slice, &mut copy)).unwrap().unwrap();
     // SAFETY: the slice stays where it is.
     let written = unsafe { x.with_cuda_slice_mut(|slice| third.memcpy_htod(&[3.0; LEN], slice)) };
     written.unwrap().unwrap();
@@ -24,16 +24,16 @@ fn a_view_lends_only_its_range() {
     let Some(_gpu) = Gpu::acquire() else { return };
     let pool = pool_on(&context().default_stream());
     let x = pool.alloc_from_slice(&[1u8, 2, 3, 4]).unwrap();
-    let read = x.view(1..3).unwrap().with_cuda_slice(|slice| pool.stream().clone_dtoh(slice));
+    let read = lent(x.view(1..3).unwrap(), |slice| pool.stream().clone_dtoh(slice));
     assert_eq!(read.unwrap().unwrap(), [2, 3]);
-    assert_eq!(x.view(..0).unwrap().with_cuda_slice(|slice| slice.len()), Ok(0));
+    assert_eq!(lent(x.view(..0).unwrap(), |slice| slice.len()), Ok(0));
 }
 
 #[test]
 fn a_borrower_that_panics_frees_nothing() {
     let Some(_gpu) = Gpu::acquire() else { return };
     let x = filled(&pool_on(&context().default_stream()), 1.0);
-    assert!(catch_unwind(AssertUnwindSafe(|| x.with_cuda_slice(|_| panic!()))).is_err());
+    assert!(catch_unwind(AssertUnwindSafe(|| lent(&x, |_| panic!()))).is_err());
     assert_all(&x, 1.0);
 }
 

@@ -5,9 +5,12 @@
 
 #![cfg(feature = "cuda")]
 
+mod arguments;
 mod calls;
 mod contexts;
 mod failures;
+mod foreign_graphs;
+mod forks;
 mod graphs;
 mod homes;
 mod interop;

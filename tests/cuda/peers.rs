@@ -1,10 +1,12 @@
 //! Memory that other devices and processes reach.
 
 use crate::rig::*;
+use cudarc::driver::{CudaContext, result, sys};
 use device_buddy::{
-    Pool,
+    Growth, Pool,
     backend::{BackendError, Cuda, Sharing},
 };
+use std::sync::Arc;
 
 #[test]
 fn a_peers_kernel_reaches_every_part_of_the_pool() {
@@ -50,4 +52,73 @@ fn every_mapping_has_the_creation_flags() {
             );
         }
     }
+}
+
+#[test]
+fn a_peer_that_comes_into_use_later_reaches_the_pool_unasked() {
+    for (growth, is_plain) in GROWTHS.into_iter().flat_map(|it| [(it, true), (it, false)]) {
+        let Some(_gpu) = Gpu::acquire() else { return };
+        let pool = builder_on(&context().default_stream()).growth(growth).build().unwrap();
+        let (x, mut y) = (filled(&pool, 1.0), filled(&pool, 1.0));
+        let Some(far) = reaching_peer() else { return };
+        let (saxpy, stream) = (Saxpy::load(&far), far.new_stream().unwrap());
+        match is_plain {
+            true => saxpy.add_plainly(&stream, &x, &mut y).unwrap(),
+            false => saxpy.add(&stream, &x, &mut y).unwrap(),
+        }
+        assert_all(&y, 2.0);
+    }
+}
+
+/// The second device's context, if it can reach the first one's memory.
+fn reaching_peer() -> Option<Arc<CudaContext>> {
+    let (far, mut can) = (other_context()?, 0);
+    // SAFETY: the call writes one integer.
+    unsafe { sys::cuDeviceCanAccessPeer(&mut can, far.cu_device(), 0) }.result().unwrap();
+    (can != 0).then_some(far)
+}
+
+#[test]
+fn a_peer_writes_by_address_as_nccl_does() {
+    for (growth, starts_first) in [(Growth::Range, false), (Growth::Chunks, true)] {
+        let Some(_gpu) = Gpu::acquire() else { return };
+        let _early = starts_first.then(other_context);
+        let pool = builder_on(&context().default_stream()).growth(growth).build().unwrap();
+        let x = pool.alloc_from_slice(&[1.0f32; LEN]).unwrap();
+        let Some(stream) = reaching_peer().map(|far| far.default_stream()) else { return };
+        // SAFETY: the buffer has that many bytes, and nothing else uses it meanwhile.
+        unsafe { result::memset_d8_async(x.address() as u64, 0, x.size(), stream.cu_stream()) }
+            .and_then(|()| stream.synchronize())
+            .unwrap();
+        assert_all(&x, 0.0);
+    }
+}
+
+#[test]
+fn no_context_starts_on_a_device_that_is_left_alone() {
+    for growth in GROWTHS {
+        let Some(gpu) = Gpu::acquire_stand_in() else { return };
+        let (driver, home) = (gpu.stand_in().unwrap(), context().default_stream());
+        assert_all(&filled(&builder_on(&home).growth(growth).build().unwrap(), 1.0), 1.0);
+        assert_eq!(driver.calls_to("cuDevicePrimaryCtxRetain"), 1);
+    }
+}
+
+#[test]
+fn a_peer_that_is_refused_or_unwanted_costs_the_pool_nothing() {
+    let Some(gpu) = Gpu::acquire_stand_in() else { return };
+    let (driver, home) = (gpu.stand_in().unwrap(), context().default_stream());
+    let peer_writes = |pool: &Pool<Cuda>| {
+        let x = pool.alloc_from_slice(&[1u8]).unwrap();
+        let far = other_context().unwrap().default_stream();
+        // SAFETY: the buffer has one byte, and the stand-in refuses a fill that has no access.
+        let filled = unsafe { result::memset_d8_async(x.address() as u64, 0, 1, far.cu_stream()) };
+        far.synchronize().unwrap();
+        (pool.growth(), filled.is_ok() && driver.take_violations().is_empty())
+    };
+    let alone = Pool::builder(Cuda::builder(&home).all_peers(false).build().unwrap());
+    assert_eq!(peer_writes(&alone.build().unwrap()), (Growth::Range, false));
+    driver.set_peer_access_supported(false);
+    assert_eq!(peer_writes(&pool_on(&home)), (Growth::Range, false));
+    assert_eq!(driver.take_violations().len(), 2);
 }

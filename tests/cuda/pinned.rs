@@ -35,7 +35,7 @@ fn the_host_reads_and_writes_only_after_the_copies() {
         ones.copy_to_pinned(&mut host).unwrap();
         // SAFETY: the slice goes to no copy.
         assert_eq!(unsafe { host.as_slice() }.unwrap(), [1.0; LEN]);
-        stream.memcpy_dtoh(&twos, &mut host).unwrap();
+        twos.memcpy_dtoh(stream, &mut host).unwrap();
         assert_all(&staging.alloc_uninit(LEN).unwrap().init_from(&host).unwrap(), 2.0);
         assert_all(&staging.alloc_uninit(LEN).unwrap().init_from_device(&ones).unwrap(), 1.0);
     });

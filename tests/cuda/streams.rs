@@ -2,7 +2,7 @@
 
 use crate::rig::*;
 use cudarc::driver::{CudaContext, CudaStream};
-use device_buddy::{Buffer, Error, Pool, backend::Cuda, interop::cudarc::OnStream};
+use device_buddy::{Error, interop::cudarc::OnStream};
 use std::{sync::Arc, thread};
 
 type Make = fn(&Arc<CudaContext>) -> Arc<CudaStream>;
@@ -37,24 +37,12 @@ fn with_each_pair(test: impl Fn(&Arc<CudaStream>, Arc<CudaStream>)) {
     ];
     for (name, side) in sides {
         println!("other stream: {name}");
-        with_each_home(|home| test(home, side(home.context())));
+        with_each_home(|home| {
+            let side = side(home.context());
+            stall(&side);
+            test(home, side);
+        });
     }
-}
-
-fn tight_pool_on(home: &Arc<CudaStream>) -> Pool<Cuda> {
-    builder_on(home).limit(2 * MIB).build().unwrap()
-}
-
-/// Frees `buffer`, and fills its block anew on the home stream. Asking for all that the limit
-/// allows makes the pool stop waiting for the block's fences.
-fn recycle(pool: &Pool<Cuda>, buffer: Buffer<f32, Cuda>, value: f32) -> Buffer<f32, Cuda> {
-    let address = buffer.address();
-    drop(buffer);
-    pool.flush_thread_cache();
-    drop(pool.alloc_bytes(2 * MIB));
-    let successor = filled(pool, value);
-    assert_eq!(successor.address(), address);
-    successor
 }
 
 #[test]
@@ -74,7 +62,7 @@ fn a_freed_block_is_reused_only_after_a_read_elsewhere() {
     with_each_pair(|home, side| {
         let pool = tight_pool_on(home);
         let (source, mut copy) = (filled(&pool, 1.0), filled(&pool, 0.0));
-        side.memcpy_dtod(&source, &mut copy).unwrap();
+        side.memcpy_dtod(&readable(&source), &mut copy).unwrap();
         assert_all(&recycle(&pool, source, 2.0), 2.0);
         assert_all(&copy, 1.0);
     });
@@ -162,7 +150,7 @@ fn a_new_stream_with_an_old_handle_does_not_hide_the_old_work() {
         let (pool, _keeps_tracking_on) = (tight_pool_on(home), CREATED(home.context()));
         let (source, mut copies) = (filled(&pool, 1.0), [0.0; 3].map(|it| filled(&pool, it)));
         for copy in &mut copies {
-            CREATED(home.context()).memcpy_dtod(&source, copy).unwrap();
+            CREATED(home.context()).memcpy_dtod(&readable(&source), copy).unwrap();
         }
         assert_all(&recycle(&pool, source, 2.0), 2.0);
         copies.iter().for_each(|copy| assert_all(copy, 1.0));
@@ -178,7 +166,7 @@ fn threads_read_one_buffer_on_their_own_streams_and_end() {
             let mut copies = [0.0; 4].map(|value| filled(&pool, value));
             thread::scope(|scope| {
                 for copy in &mut copies {
-                    scope.spawn(|| make(home.context()).memcpy_dtod(&source, copy).unwrap());
+                    scope.spawn(|| source.memcpy_dtod(&make(home.context()), copy).unwrap());
                 }
             });
             assert_all(&recycle(&pool, source, 2.0), 2.0);
@@ -197,7 +185,7 @@ fn the_per_thread_handle_is_another_stream_on_each_thread() {
         for _ in 0..3 {
             thread::scope(|scope| _ = scope.spawn(|| saxpy.add(&per_thread, &x, &mut y).unwrap()));
         }
-        assert_eq!(per_thread.clone_dtoh(&y).unwrap(), [3.0; LEN]);
+        assert_eq!(y.clone_dtoh(&per_thread).unwrap(), [3.0; LEN]);
     });
 }
 
@@ -228,7 +216,7 @@ fn a_stream_of_another_device_is_ordered_too() {
                 .build()
                 .unwrap();
             let mut buffer = filled(&pool, 1.0);
-            assert_eq!(far.clone_dtoh(&buffer).unwrap(), [1.0; LEN]);
+            assert_eq!(buffer.clone_dtoh(&far).unwrap(), [1.0; LEN]);
             far.memcpy_htod(&[2.0; LEN], &mut buffer).unwrap();
             let successor = recycle(&pool, buffer, 3.0);
             far.synchronize().unwrap();

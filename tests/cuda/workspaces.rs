@@ -54,9 +54,9 @@ impl Operator<Cuda> for AddTwice {
 
     fn run(&self, pack: &mut Pack<'_, Cuda>) -> OperatorResult {
         let (stream, mut sum) = (pack.pool().stream(), pack.write::<f32>("sum")?);
-        stream.memcpy_dtod(&pack.read::<f32>("x")?, &mut sum)?;
+        pack.read::<f32>("x")?.memcpy_dtod(stream, &mut sum)?;
         self.add(stream, pack.read("kept")?, &mut sum)?;
-        Ok(stream.memcpy_dtod(&sum, &mut pack.write::<f32>("out")?)?)
+        Ok(sum.memcpy_dtod(stream, &mut pack.write::<f32>("out")?)?)
     }
 }
 
@@ -212,7 +212,7 @@ fn cublas_and_scratch_views_work_on_the_stream_of_the_run() {
         let (transa, transb, [m, n, k, lda, ldb, ldc]) = (CUBLAS_OP_N, CUBLAS_OP_N, [2; 6]);
         let config = GemmConfig { transa, transb, m, n, k, alpha: 1.0, lda, ldb, beta: 0.0, ldc };
         // SAFETY: each view holds a 2 by 2 matrix.
-        unsafe { blas.gemm(config, &a, &a, &mut square) }.unwrap();
+        unsafe { blas.gemm(config, &a.as_device_ptr(), &a.as_device_ptr(), &mut square) }.unwrap();
         assert_eq!(square.read_to_vec().unwrap(), [7.0, 15.0, 10.0, 22.0]);
     }
 }

@@ -2,7 +2,9 @@
 
 use super::{
     Cuda,
-    driver::{Contained, Context, call, has_attribute, outcome, output},
+    context::Contained,
+    driver::{call, has_attribute, output},
+    peers::{self, Peers},
     queue::CudaQueue,
     vmm::Mapper,
 };
@@ -26,6 +28,7 @@ pub enum Sharing {
 pub struct CudaBuilder {
     home: CudaQueue,
     peers: Vec<Contained<Arc<CudaContext>>>,
+    admits_all_peers: bool,
     mapper: Mapper,
 }
 
@@ -36,10 +39,18 @@ impl CudaBuilder {
     pub(super) fn new(home: CudaQueue) -> Self {
         let device = home.owner.context().cu_device();
         let mapper = Mapper { device, peers: Vec::new(), handle_types: 0, is_rdma_capable: false };
-        Self { home, peers: Vec::new(), mapper }
+        Self { home, peers: Vec::new(), admits_all_peers: true, mapper }
     }
 
-    /// Lets kernels of another device read and write the pool's memory. Copies need no grant.
+    /// Whether the kernels of every device that can reach this one may read and write the pool's memory,
+    /// as they may by default. Without that, mapping is quicker where there are many devices. Copies need
+    /// no grant.
+    pub fn all_peers(mut self, have_access: bool) -> Self {
+        self.admits_all_peers = have_access;
+        self
+    }
+
+    /// Gives this device access in any case, and makes [`build`](Self::build) fail if it cannot have it.
     pub fn peer(mut self, context: &Arc<CudaContext>) -> Self {
         let device = context.cu_device();
         if device != self.mapper.device {
@@ -65,17 +76,23 @@ impl CudaBuilder {
         self
     }
 
-    /// Fails if the device cannot do what was asked for.
+    /// Fails if the device cannot do what was asked for. If it cannot map memory although it says so,
+    /// the backend has only chunks.
     pub fn build(self) -> Result<Cuda, BackendError> {
-        let Self { home, peers, mapper } = self;
-        let properties = home.stream.context.run(|| {
+        let Self { home, peers: named, admits_all_peers, mut mapper } = self;
+        let context = home.stream.context;
+        let (properties, unnamed) = context.run_relaxed(|| {
             check_flags(&mapper)?;
-            properties(&mapper)
+            named.iter().try_for_each(|peer| peers::admit_named(peer, home.owner.context()))?;
+            let mut unnamed = Vec::new();
+            if admits_all_peers {
+                unnamed = peers::capable_of(mapper.device)?;
+                unnamed.retain(|device| !mapper.peers.contains(device));
+            }
+            Ok((properties(&mut mapper, &unnamed)?, unnamed))
         })?;
-        for peer in &peers {
-            admit(peer, home.stream.context, mapper.device)?;
-        }
-        Ok(Cuda { home, mapper, properties, _peers: peers, borrowed: None })
+        let (peers, (tails, inbox)) = (Peers::new(context, named, unnamed), Default::default());
+        Ok(Cuda { tails, peers, inbox, home, mapper, properties, borrowed: None })
     }
 }
 
@@ -100,24 +117,37 @@ fn check_flags(mapper: &Mapper) -> Result<(), BackendError> {
     Ok(())
 }
 
-/// Opens chunks to `peer`. Ranges need a grant on each mapping besides.
-fn admit(peer: &CudaContext, owner: Context, device: sys::CUdevice) -> Result<(), BackendError> {
-    // SAFETY: the call writes one integer.
-    if unsafe { output(|can| call!(cuDeviceCanAccessPeer(can, peer.cu_device(), device))) }? == 0 {
-        return Err(BackendError::Unsupported("peer access between these devices"));
+/// The page size, if mapping works. `mapper` then also grants each of the `unnamed` peers that it can.
+fn working_page(mapper: &mut Mapper, unnamed: &[sys::CUdevice]) -> Result<usize, BackendError> {
+    let page = mapper.page_size()?.ok_or(BackendError::Unsupported("mapping on this device"))?;
+    mapper.try_one_page(page)?;
+    let mut try_with = |peers: &[sys::CUdevice]| {
+        let before = mapper.peers.len();
+        mapper.peers.extend(peers);
+        mapper.try_one_page(page).inspect_err(|_| mapper.peers.truncate(before)).is_ok()
+    };
+    if !unnamed.is_empty() && !try_with(unnamed) {
+        unnamed.chunks(1).for_each(|peer| _ = try_with(peer));
     }
-    // SAFETY: both contexts are alive.
-    Context::of(peer).run(|| match unsafe { sys::cuCtxEnablePeerAccess(owner.0, 0) } {
-        sys::CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
-        code => outcome("cuCtxEnablePeerAccess", code),
-    })
+    Ok(page)
 }
 
-fn properties(mapper: &Mapper) -> Result<Properties, BackendError> {
+fn properties(mapper: &mut Mapper, unnamed: &[sys::CUdevice]) -> Result<Properties, BackendError> {
     // SAFETY: the call writes one size.
     let capacity: usize =
         unsafe { output(|bytes| call!(cuDeviceTotalMem_v2(bytes, mapper.device))) }?;
-    let ranges = mapper.page_size()?.map(|page| Ranges {
+    let needs_mappings = mapper.handle_types != 0 || mapper.is_rdma_capable;
+    let page = match working_page(mapper, unnamed) {
+        Err(error) if needs_mappings || matches!(error, BackendError::Lost { .. }) => {
+            return Err(error);
+        }
+        Err(error) => {
+            tracing::info!(%error, "the device cannot map memory, so pools grow by chunks");
+            None
+        }
+        Ok(page) => Some(page),
+    };
+    let ranges = page.map(|page| Ranges {
         page,
         span: capacity.saturating_mul(2),
         piece: DEVICE_PIECE.checked_next_multiple_of(page),

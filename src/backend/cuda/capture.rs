@@ -1,14 +1,18 @@
-//! The stream captures that pools have begun.
+//! Stream captures: which one a stream is in, and those that pools have begun.
 //!
 //! A capturing stream must not be asked about, nor wait for outside events, yet the pool goes on
-//! fencing and ordering. So each has a **shadow**: a plain stream that takes over its place in all
-//! such orders when the capture begins, and hands it back at the end.
+//! fencing and ordering. So each stream that a pool captures has a **proxy**: a plain stream that takes
+//! its place in all such orders when the capture begins, and hands it back at the end.
 
 use super::{
-    driver::{Context, call, output},
-    event::Event,
+    context::Context,
+    driver::{call, capture_info, output, release},
+    event::EventCache,
+    foreign::{self, ForeignGraph},
     graph::{Executable, Launches},
-    stream::Stream,
+    loan,
+    queue::CudaQueue,
+    stream::{Proxy, Stream},
 };
 use crate::backend::BackendError;
 use cudarc::driver::sys;
@@ -20,88 +24,127 @@ use std::{
     },
 };
 
+/// A capture that a pool has begun and not yet ended.
+struct Running {
+    /// The driver's id, which streams that are forked from the capture share.
+    id: u64,
+    launches: Arc<Launches>,
+    proxy: Proxy,
+}
+
 /// Locked for writing while a capture begins or ends, so that no fence is made in between.
-static RUNNING: RwLock<Vec<(Arc<Launches>, Shadow)>> = RwLock::new(Vec::new());
+static RUNNING: RwLock<Vec<Running>> = RwLock::new(Vec::new());
 static IS_ANY_RUNNING: AtomicBool = AtomicBool::new(false);
 
-fn running() -> RwLockReadGuard<'static, Vec<(Arc<Launches>, Shadow)>> {
+fn running() -> RwLockReadGuard<'static, Vec<Running>> {
     RUNNING.read().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Whether a pool is capturing any stream.
 #[inline]
 pub fn is_any_running() -> bool {
     IS_ANY_RUNNING.load(Ordering::Acquire)
 }
 
-/// The graph that work on `stream` goes into, if a pool is capturing it.
-#[inline]
-pub fn launches_of(stream: Stream) -> Option<Arc<Launches>> {
-    let running = is_any_running().then(running)?;
-    running.iter().map(|(launches, _)| launches).find(|it| it.queue.stream == stream).cloned()
+/// The graph that a capture is making.
+#[derive(Clone, Debug)]
+pub enum Graph {
+    Pool(Arc<Launches>),
+    Foreign(Arc<ForeignGraph>),
+}
+
+/// A capture that is running, whoever began it.
+#[derive(Clone, Copy, Debug)]
+pub struct Capture {
+    pub id: u64,
+    /// Null if the capture has been invalidated.
+    graph: sys::CUgraph,
+}
+
+impl Capture {
+    /// The capture that work on `stream` goes into.
+    #[inline]
+    pub fn of(stream: Stream) -> Result<Option<Self>, BackendError> {
+        if stream.goes_to_legacy() || stream.is_capturing()? != Some(true) {
+            return Ok(None);
+        }
+        // SAFETY: the stream is alive.
+        let (id, graph) = stream.context.run(|| unsafe { capture_info(stream.raw()) })?;
+        Ok(Some(Self { id, graph }))
+    }
+
+    /// Its graph, if a pool began it.
+    pub fn launches(self) -> Option<Arc<Launches>> {
+        running().iter().find(|it| it.id == self.id).map(|it| Arc::clone(&it.launches))
+    }
+
+    /// `None` if the capture has been invalidated, and so will give no graph. `events` is of the
+    /// context that is being captured.
+    pub fn graph(self, events: &Arc<EventCache>) -> Result<Option<Graph>, BackendError> {
+        let graph = match self.launches() {
+            Some(launches) => Graph::Pool(launches),
+            None if self.graph.is_null() => return Ok(None),
+            // SAFETY: the driver gave this graph for a capture that the calling thread is adding to.
+            None => Graph::Foreign(unsafe { ForeignGraph::of(self.id, self.graph, events) }?),
+        };
+        loan::note_use(&graph);
+        Ok(Some(graph))
+    }
 }
 
 /// No pool begins or ends a capture while `work` runs. It must not call back into this module.
-pub fn with_shadow_of<T>(stream: Stream, work: impl FnOnce(Option<Stream>) -> T) -> T {
+pub fn with_proxy_of<T>(stream: Stream, work: impl FnOnce(Option<Stream>) -> T) -> T {
     let running = running();
-    let capture = running.iter().find(|(launches, _)| launches.queue.stream == stream);
-    work(capture.map(|(_, shadow)| shadow.0))
+    work(running.iter().find(|it| it.launches.queue.stream == stream).map(|it| it.proxy.0))
 }
 
-/// Waits for all work in `context`, unless that could invalidate a pool's capture.
-pub fn synchronize_unless_running(context: Context) -> Result<(), BackendError> {
-    let running = running();
-    if running.iter().any(|(launches, _)| launches.queue.stream.context == context) {
-        return Err(BackendError::Capturing);
+/// Fails if any stream of the context that can be asked about is being captured.
+pub fn refuse_any(events: &Arc<EventCache>) -> Result<(), BackendError> {
+    CudaQueue::all_known(events).iter().try_for_each(|queue| queue.stream.refuse_capture())
+}
+
+/// Waits for all work in the context, unless that would invalidate a capture. Where a graph may be
+/// under capture on a stream that cannot be asked, it waits only for the streams that can.
+pub fn synchronize(events: &Arc<EventCache>) -> Result<(), BackendError> {
+    if foreign::is_any_out_of_sight() {
+        return CudaQueue::all_known(events).iter().try_for_each(|it| it.mark()?.synchronize());
     }
+    let _no_pool_begins_one = running();
+    refuse_any(events)?;
     // SAFETY: the call takes no arguments.
-    context.run_relaxed(|| unsafe { call!(cuCtxSynchronize()) })
+    Context::of(&events.context).run_relaxed(|| unsafe { call!(cuCtxSynchronize()) })
 }
 
-struct Shadow(Stream);
-
-impl Shadow {
-    fn new(beside: Stream) -> Result<Self, BackendError> {
-        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        // SAFETY: the call writes one stream.
-        let create = || unsafe { output(|stream| call!(cuStreamCreate(stream, flags))) };
-        Ok(Self(Stream::new(beside.context, beside.context.run(create)?)))
-    }
+/// Makes `to` follow the work of `from`. Neither is capturing.
+fn hand_over(from: Stream, to: Stream, events: &Arc<EventCache>) -> Result<(), BackendError> {
+    events.record(from).and_then(|mark| to.wait_for(*mark)).or_else(|_| from.synchronize())
 }
 
-impl Drop for Shadow {
-    fn drop(&mut self) {
-        // SAFETY: this is the stream's last use; the driver keeps it for the waits in it.
-        let destroy = || self.0.context.run(|| unsafe { call!(cuStreamDestroy_v2(self.0.raw())) });
-        _ = destroy().or_else(|_| destroy());
-    }
-}
-
-/// Makes `heir` follow the work of `stream`. Neither is capturing.
-fn hand_over(stream: Stream, heir: Stream) -> Result<(), BackendError> {
-    Event::record(stream).and_then(|mark| heir.wait_for(*mark)).or_else(|_| stream.synchronize())
-}
-
-/// A running capture. It ends on the thread that began it, at the latest when this is dropped.
+/// A pool's running capture. It ends on the thread that began it, at the latest when this is dropped.
 pub struct Recording(Option<Stream>, PhantomData<*const ()>);
 
 impl Recording {
     pub fn begin(launches: &Arc<Launches>) -> Result<Self, BackendError> {
         let stream = launches.queue.stream;
-        if stream.raw() == stream.legacy().raw() {
+        if stream.goes_to_legacy() {
             return Err(BackendError::Unsupported(
                 "capturing the default stream, or another thread's own stream",
             ));
         }
         let mut running = RUNNING.write().unwrap_or_else(PoisonError::into_inner);
         stream.refuse_capture()?;
-        let shadow = Shadow::new(stream)?;
-        hand_over(stream, shadow.0)?;
+        let proxy = Proxy::new(stream.context)?;
+        hand_over(stream, proxy.0, &launches.queue.events)?;
         // The global mode would also restrict what other threads may call.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: the stream is alive.
         stream.context.run(|| unsafe { call!(cuStreamBeginCapture_v2(stream.raw(), mode)) })?;
-        running.push((Arc::clone(launches), shadow));
+        // SAFETY: as above.
+        let info = stream.context.run(|| unsafe { capture_info(stream.raw()) });
+        let (id, _) = info.inspect_err(|_| _ = end_capture(stream))?;
+        running.push(Running { id, launches: Arc::clone(launches), proxy });
         IS_ANY_RUNNING.store(true, Ordering::Release);
+        loan::note_begin(launches);
         Ok(Self(Some(stream), PhantomData))
     }
 
@@ -119,17 +162,20 @@ impl Drop for Recording {
 
 fn end(stream: Stream) -> Result<Captured, BackendError> {
     let mut running = RUNNING.write().unwrap_or_else(PoisonError::into_inner);
+    let captured = end_capture(stream);
+    let at = running.iter().position(|it| it.launches.queue.stream == stream);
+    let Running { launches, proxy, .. } = running.swap_remove(at.expect("the capture is listed"));
+    IS_ANY_RUNNING.store(!running.is_empty(), Ordering::Release);
+    loan::note_end(&launches);
+    hand_over(proxy.0, stream, &launches.queue.events).and(captured)
+}
+
+fn end_capture(stream: Stream) -> Result<Captured, BackendError> {
     // SAFETY: the stream is alive, and the call writes one graph.
     let end = || unsafe { output(|graph| call!(cuStreamEndCapture(stream.raw(), graph))) };
-    let captured = stream.context.run(end).map(|graph| Captured { graph, stream });
-    if captured.is_err() && stream.is_capturing() == Ok(Some(true)) {
-        // The stream would be of no use any more.
-        _ = stream.context.run(end).map(|graph| Captured { graph, stream });
-    }
-    let at = running.iter().position(|(launches, _)| launches.queue.stream == stream);
-    let (_launches, shadow) = running.swap_remove(at.expect("the capture is listed"));
-    IS_ANY_RUNNING.store(!running.is_empty(), Ordering::Release);
-    hand_over(shadow.0, stream).and(captured)
+    let end = || stream.context.run(end).map(|graph| Captured { graph, stream });
+    // A stream that went on capturing would be of no use any more.
+    end().inspect_err(|_| _ = (stream.is_capturing() == Ok(Some(true))).then(end))
 }
 
 /// A graph as the capture left it.
@@ -141,7 +187,6 @@ pub struct Captured {
 impl Drop for Captured {
     fn drop(&mut self) {
         // SAFETY: this is the graph's last use; an executable one does not need it.
-        let destroy = || self.stream.context.run(|| unsafe { call!(cuGraphDestroy(self.graph)) });
-        _ = destroy().or_else(|_| destroy());
+        release(|| self.stream.context.run(|| unsafe { call!(cuGraphDestroy(self.graph)) }));
     }
 }

@@ -1,53 +1,68 @@
-//! Fills and copies of device memory. Each goes to the home stream of its device buffer, or of its
-//! target if it has two.
+//! Fills and copies of device memory. Unless it is given a stream, each goes to the home stream of its
+//! device buffer, or of its target if it has two.
 
 use super::{
-    Cuda, Pinned, capture,
+    Cuda, Pinned,
+    capture::Capture,
     driver::call,
     stream::Stream,
-    usage::{Access, Use},
+    usage::{
+        Access::{Read, Write},
+        Operand,
+    },
 };
 use crate::backend::{BackendError, Span};
-use cudarc::driver::{CudaStream, sys};
+use cudarc::driver::CudaStream;
 use std::{ffi::c_void, ptr};
 
-/// Orders a use of `span` on `stream`.
-fn begin<'a>(
-    span: &Span<'a, Cuda>,
-    stream: &CudaStream,
-    access: Access,
-) -> Result<Use<'a>, BackendError> {
-    span.usage.begin(Some(span.stream), stream, access)
+/// Whether some work can go into a graph.
+#[derive(Clone, Copy)]
+enum Capturable {
+    Always,
+    /// Into a pool's capture, whose caller has promised not to read a target too early. In any other,
+    /// safe code could take a buffer for filled although the work had never run.
+    ByAPool,
+    Never,
 }
 
-/// Queues work on `span` on its home stream.
-fn queue(
-    span: &Span<'_, Cuda>,
-    access: Access,
-    work: impl FnOnce(sys::CUdeviceptr, Stream) -> Result<(), BackendError>,
+/// Queues `work` on `owner`, in order with the other uses of its `operands`.
+fn queue<const N: usize>(
+    owner: &CudaStream,
+    capturable: Capturable,
+    operands: [Operand<'_>; N],
+    work: impl FnOnce(Stream) -> Result<(), BackendError>,
 ) -> Result<(), BackendError> {
-    let stream = Stream::of(&span.stream.owner);
-    // In another's capture the work would never run, and a buffer would pass for filled.
-    if capture::launches_of(stream).is_none() {
-        stream.refuse_capture()?;
-    }
-    let mut begun = begin(span, &span.stream.owner, access)?;
-    stream.context.run(|| work(span.address as u64, stream))?;
-    begun.finish()
+    let stream = Stream::of(owner);
+    stream.context.run(|| {
+        let is_allowed = |capture: &Capture| match capturable {
+            Capturable::Always => true,
+            Capturable::ByAPool => capture.launches().is_some(),
+            Capturable::Never => false,
+        };
+        let capture = match stream.refuse_capture() {
+            Err(BackendError::Capturing) => {
+                Some(Capture::of(stream)?.filter(is_allowed).ok_or(BackendError::Capturing)?)
+            }
+            outcome => outcome.map(|()| None)?,
+        };
+        let mut uses = [const { None }; N];
+        for (slot, operand) in uses.iter_mut().zip(&operands) {
+            *slot = Some(operand.begin_in(owner, || Ok(capture))?);
+        }
+        work(stream)?;
+        uses.iter_mut().flatten().try_for_each(|it| it.finish())
+    })
 }
 
-/// The same for a copy that has borrowed host memory. That may be pinned, and then the driver
-/// reaches it after the call has returned, so the host waits.
+/// For a copy with borrowed host memory. That may be pinned, and then the driver reaches it after the
+/// call has returned, so the host waits.
 fn queue_and_wait(
-    span: &Span<'_, Cuda>,
-    access: Access,
-    work: impl FnOnce(sys::CUdeviceptr, Stream) -> Result<(), BackendError>,
+    owner: &CudaStream,
+    operand: Operand<'_>,
+    work: impl FnOnce(Stream) -> Result<(), BackendError>,
 ) -> Result<(), BackendError> {
-    if capture::launches_of(Stream::of(&span.stream.owner)).is_some() {
-        return Err(BackendError::Capturing);
-    }
-    queue(span, access, |address, stream| {
-        work(address, stream)?;
+    queue(owner, Capturable::Never, [operand], |stream| {
+        work(stream)?;
         stream.synchronize().or_else(|_| stream.synchronize())
     })
 }
@@ -57,8 +72,8 @@ fn queue_and_wait(
 /// The caller has `target` exclusively.
 pub unsafe fn fill(target: Span<'_, Cuda>, value: u8) -> Result<(), BackendError> {
     // SAFETY: the span is live and the caller's alone.
-    queue(&target, Access::Write, |to, stream| unsafe {
-        call!(cuMemsetD8Async(to, value, target.size, stream.raw()))
+    queue(&target.stream.owner, Capturable::ByAPool, [target.operand(Write)], |stream| unsafe {
+        call!(cuMemsetD8Async(target.address as u64, value, target.size, stream.raw()))
     })
 }
 
@@ -66,19 +81,50 @@ pub unsafe fn fill(target: Span<'_, Cuda>, value: u8) -> Result<(), BackendError
 ///
 /// As for `fill`, and `source` is as long.
 pub unsafe fn write(target: Span<'_, Cuda>, source: &[u8]) -> Result<(), BackendError> {
-    // SAFETY: the caller's promise; `source` is borrowed until the copy has ended.
-    queue_and_wait(&target, Access::Write, |to, stream| unsafe {
-        call!(cuMemcpyHtoDAsync_v2(to, source.as_ptr().cast(), target.size, stream.raw()))
+    let (to, from) = (target.address as u64, source.as_ptr().cast());
+    // SAFETY: the target is the caller's alone, and `source` is borrowed until the copy has ended.
+    queue_and_wait(&target.stream.owner, target.operand(Write), |stream| unsafe {
+        call!(cuMemcpyHtoDAsync_v2(to, from, target.size, stream.raw()))
     })
 }
 
 /// # Safety
 ///
 /// `source` is initialised, and `target` is as long.
-pub unsafe fn read(source: Span<'_, Cuda>, target: &mut [u8]) -> Result<(), BackendError> {
-    // SAFETY: the caller's promise; `target` is borrowed until the copy has ended.
-    queue_and_wait(&source, Access::Read, |from, stream| unsafe {
-        call!(cuMemcpyDtoHAsync_v2(target.as_mut_ptr().cast(), from, source.size, stream.raw()))
+pub unsafe fn read(
+    owner: &CudaStream,
+    source: Span<'_, Cuda>,
+    target: &mut [u8],
+) -> Result<(), BackendError> {
+    let (to, from) = (target.as_mut_ptr().cast(), source.address as u64);
+    // SAFETY: the source is live, and `target` is borrowed until the copy has ended.
+    queue_and_wait(owner, source.operand(Read), |stream| unsafe {
+        call!(cuMemcpyDtoHAsync_v2(to, from, source.size, stream.raw()))
+    })
+}
+
+/// Queues a copy of `source` on `owner`, to an address in that stream's context.
+///
+/// # Safety
+///
+/// `source` is initialised and among the `operands`. The caller has as many bytes at `to` exclusively.
+unsafe fn copy_on<const N: usize>(
+    owner: &CudaStream,
+    capturable: Capturable,
+    (to, source): (u64, &Span<'_, Cuda>),
+    operands: [Operand<'_>; N],
+) -> Result<(), BackendError> {
+    let (from, size, there) = (source.address as u64, source.size, source.stream.stream.context);
+    if Stream::of(owner).context == there {
+        // SAFETY: both sides hold `size` bytes, and the target is the caller's.
+        return queue(owner, capturable, operands, |stream| unsafe {
+            call!(cuMemcpyDtoDAsync_v2(to, from, size, stream.raw()))
+        });
+    }
+    // A copy between contexts invalidates a capture.
+    // SAFETY: as above.
+    queue(owner, Capturable::Never, operands, |stream| unsafe {
+        call!(cuMemcpyPeerAsync(to, stream.context.0, from, there.0, size, stream.raw()))
     })
 }
 
@@ -86,17 +132,41 @@ pub unsafe fn read(source: Span<'_, Cuda>, target: &mut [u8]) -> Result<(), Back
 ///
 /// The caller has `target` exclusively, and `source` is initialised and as long.
 pub unsafe fn copy(target: Span<'_, Cuda>, source: Span<'_, Cuda>) -> Result<(), BackendError> {
-    let (from, size, there) = (source.address as u64, source.size, source.stream.stream.context);
-    let mut reading = begin(&source, &target.stream.owner, Access::Read)?;
-    // SAFETY: the caller's promise.
-    queue(&target, Access::Write, |to, stream| unsafe {
-        if stream.context == there {
-            call!(cuMemcpyDtoDAsync_v2(to, from, size, stream.raw()))
-        } else {
-            call!(cuMemcpyPeerAsync(to, stream.context.0, from, there.0, size, stream.raw()))
-        }
-    })?;
-    reading.finish()
+    let operands = [source.operand(Read), target.operand(Write)];
+    let ends = (target.address as u64, &source);
+    // SAFETY: the caller's target is as long as the initialised source.
+    unsafe { copy_on(&target.stream.owner, Capturable::ByAPool, ends, operands) }
+}
+
+/// Copies to memory of the stream's context whose uses its owner orders.
+///
+/// # Safety
+///
+/// `source` is initialised, and the caller has as many initialised bytes at `to` exclusively.
+pub unsafe fn copy_to_device(
+    owner: &CudaStream,
+    to: u64,
+    source: Span<'_, Cuda>,
+) -> Result<(), BackendError> {
+    // SAFETY: the caller's target is as long as the initialised source.
+    unsafe { copy_on(owner, Capturable::Always, (to, &source), [source.operand(Read)]) }
+}
+
+/// Copies to host memory whose uses its owner orders.
+///
+/// # Safety
+///
+/// `source` is initialised and as long as `target`, whose owner keeps it until the copy has ended.
+pub unsafe fn copy_to_host(
+    owner: &CudaStream,
+    target: &mut [u8],
+    source: Span<'_, Cuda>,
+) -> Result<(), BackendError> {
+    let (to, from) = (target.as_mut_ptr().cast(), source.address as u64);
+    // SAFETY: the source is live, and the target stays the copy's until it has ended.
+    queue(owner, Capturable::Always, [source.operand(Read)], |stream| unsafe {
+        call!(cuMemcpyDtoHAsync_v2(to, from, source.size, stream.raw()))
+    })
 }
 
 /// # Safety
@@ -104,12 +174,11 @@ pub unsafe fn copy(target: Span<'_, Cuda>, source: Span<'_, Cuda>) -> Result<(),
 /// As for `copy`.
 pub unsafe fn upload(target: Span<'_, Cuda>, source: Span<'_, Pinned>) -> Result<(), BackendError> {
     let from: *const c_void = ptr::with_exposed_provenance(source.address);
-    let mut reading = source.usage.begin(None, &target.stream.owner, Access::Read)?;
-    // SAFETY: the caller's promise; `reading` keeps the host off the source until the copy has ended.
-    queue(&target, Access::Write, |to, stream| unsafe {
-        call!(cuMemcpyHtoDAsync_v2(to, from, target.size, stream.raw()))
-    })?;
-    reading.finish()
+    let operands = [source.operand(Read), target.operand(Write)];
+    // SAFETY: the target is the caller's, and its use keeps the host off the source until the end.
+    queue(&target.stream.owner, Capturable::ByAPool, operands, |stream| unsafe {
+        call!(cuMemcpyHtoDAsync_v2(target.address as u64, from, target.size, stream.raw()))
+    })
 }
 
 /// # Safety
@@ -120,10 +189,9 @@ pub unsafe fn download(
     source: Span<'_, Cuda>,
 ) -> Result<(), BackendError> {
     let to: *mut c_void = ptr::with_exposed_provenance_mut(target.address);
-    let mut writing = target.usage.begin(None, &source.stream.owner, Access::Write)?;
-    // SAFETY: the caller's promise; `writing` keeps the host off the target until the copy has ended.
-    queue(&source, Access::Read, |from, stream| unsafe {
-        call!(cuMemcpyDtoHAsync_v2(to, from, source.size, stream.raw()))
-    })?;
-    writing.finish()
+    let operands = [target.operand(Write), source.operand(Read)];
+    // SAFETY: the target is the caller's, and its use keeps the host off it until the copy has ended.
+    queue(&source.stream.owner, Capturable::ByAPool, operands, |stream| unsafe {
+        call!(cuMemcpyDtoHAsync_v2(to, source.address as u64, source.size, stream.raw()))
+    })
 }

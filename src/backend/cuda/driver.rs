@@ -1,11 +1,11 @@
-//! Reaching the driver without a panic, and in the right context.
+//! Reaching the driver without a panic.
 //!
 //! These calls go through cudarc's `sys` layer. Its safe layer keeps the errors of drops and returns
 //! them from the next call in place of doing that call's work, which a fence cannot afford.
 
 use crate::backend::BackendError;
-use cudarc::driver::{CudaContext, DriverError, sys};
-use std::{mem::MaybeUninit, sync::OnceLock};
+use cudarc::driver::{DriverError, sys};
+use std::{mem::MaybeUninit, ptr::null_mut, sync::OnceLock};
 
 /// Calls a driver function, and names it if it fails.
 macro_rules! call {
@@ -46,7 +46,7 @@ pub unsafe fn output<T>(
 ) -> Result<T, BackendError> {
     let mut value = MaybeUninit::uninit();
     fill(value.as_mut_ptr())?;
-    // SAFETY: the caller's promise.
+    // SAFETY: `fill` has succeeded, so it has initialised the value.
     Ok(unsafe { value.assume_init() })
 }
 
@@ -58,145 +58,62 @@ pub fn has_attribute(
     Ok(unsafe { output(|value| call!(cuDeviceGetAttribute(value, attribute, device))) }? != 0)
 }
 
-/// Runs a call of cudarc's, which would otherwise get a stored error in place of the user's next.
-pub fn sparing_stored_error<T>(context: &CudaContext, work: impl FnOnce() -> T) -> T {
-    let stored = context.check_err();
-    let result = work();
-    context.record_err(stored);
-    result
+/// Makes a call that frees something, and once more if that fails, since nobody else will try again.
+pub fn release(mut call: impl FnMut() -> Result<(), BackendError>) {
+    _ = call().or_else(|_| call());
 }
+
+fn library() -> Result<&'static libloading::Library, BackendError> {
+    /// In cudarc's order, so that both find the same library.
+    const NAMES: [&str; 3] = ["libcuda.so", "libcuda.so.1", "nvcuda.dll"];
+    // Kept loaded, because drivers do not survive being unloaded.
+    static DRIVER: OnceLock<libloading::Library> = OnceLock::new();
+
+    if let Some(driver) = DRIVER.get() {
+        return Ok(driver);
+    }
+    // SAFETY: this is the library that cudarc would load, with the same initialisers.
+    let load = |name| unsafe { libloading::Library::new(name) }.ok();
+    let found = NAMES.into_iter().find_map(load);
+    let found = found.ok_or(BackendError::NoDriver("the CUDA library was not found"))?;
+    Ok(DRIVER.get_or_init(|| found))
+}
+
+const TOO_OLD: BackendError = BackendError::NoDriver("the CUDA driver is older than version 11.4");
 
 /// Makes sure that the driver is there, since cudarc panics when a library or a symbol is not.
 pub fn probe() -> Result<(), BackendError> {
-    /// In cudarc's order, so that both find the same library.
-    const LIBRARIES: [&str; 3] = ["libcuda.so", "libcuda.so.1", "nvcuda.dll"];
     /// The youngest functions that the backend calls: a driver with these has the rest.
     const SYMBOLS: [&str; 3] = ["cuInit", "cuMemMap", "cuGraphInstantiateWithFlags"];
-    // Kept loaded, because drivers do not survive being unloaded.
-    static DRIVER: OnceLock<libloading::Library> = OnceLock::new();
 
     if usize::BITS < 64 {
         return Err(BackendError::Unsupported("CUDA on a 32-bit host"));
     }
-    let driver = match DRIVER.get() {
-        Some(driver) => driver,
-        None => {
-            // SAFETY: this is the library that cudarc would load, with the same initialisers.
-            let load = |name| unsafe { libloading::Library::new(name) }.ok();
-            let found = LIBRARIES.into_iter().find_map(load);
-            let found = found.ok_or(BackendError::NoDriver("the CUDA library was not found"))?;
-            DRIVER.get_or_init(|| found)
-        }
-    };
+    let driver = library()?;
     // SAFETY: the symbols are looked up, never called.
     let has = |name| unsafe { driver.get::<unsafe extern "C" fn()>(name) }.is_ok();
-    if !SYMBOLS.into_iter().all(has) {
-        return Err(BackendError::NoDriver("the CUDA driver is older than version 11.4"));
-    }
-    Ok(())
+    SYMBOLS.into_iter().all(has).then_some(()).ok_or(TOO_OLD)
 }
 
-/// A context that something else keeps alive.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Context(pub sys::CUcontext);
-
-// SAFETY: the driver lets any thread use a context.
-unsafe impl Send for Context {}
-// SAFETY: as above.
-unsafe impl Sync for Context {}
-
-impl Context {
-    #[inline]
-    pub fn of(context: &CudaContext) -> Self {
-        Self(context.cu_ctx())
-    }
-
-    /// Like `run`, for calls that would invalidate a capture unless the thread's mode is relaxed.
-    pub fn run_relaxed<T>(
-        self,
-        work: impl FnOnce() -> Result<T, BackendError>,
-    ) -> Result<T, BackendError> {
-        self.run(|| {
-            let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-            // SAFETY: the call reads and writes one mode.
-            let mut exchange = || unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
-            exchange()?;
-            let result = work();
-            // Failing here must not undo `work`, whose result has to be owned.
-            _ = exchange().or_else(|_| exchange());
-            result
-        })
-    }
-
-    /// Runs `work` with this context current, then puts back the one that was. The pool is called
-    /// from within cudarc's methods, which have bound a context and rely on it.
-    pub fn run<T>(self, work: impl FnOnce() -> Result<T, BackendError>) -> Result<T, BackendError> {
-        let Context(before) = current()?;
-        if before == self.0 {
-            return work();
-        }
-        // SAFETY: the driver checks context handles.
-        unsafe { call!(cuCtxSetCurrent(self.0)) }?;
-        let result = work();
-        if !before.is_null() {
-            // SAFETY: as above. Failing here must not undo `work`, whose result has to be owned.
-            _ = unsafe { call!(cuCtxSetCurrent(before)) };
-        }
-        result
-    }
-}
-
-/// On drop, puts back the context that was current when it was made. It goes around cudarc's
-/// constructors and drops, which bind their own context and leave it bound.
-#[derive(Debug)]
-pub struct KeepCurrent(Option<Context>);
-
-impl KeepCurrent {
-    pub fn new() -> Self {
-        Self(current().ok().filter(|context| !context.0.is_null()))
-    }
-}
-
-impl Drop for KeepCurrent {
-    fn drop(&mut self) {
-        if let Some(before) = self.0.filter(|&before| current() != Ok(before)) {
-            // SAFETY: the driver checks context handles.
-            _ = unsafe { call!(cuCtxSetCurrent(before.0)) };
-        }
-    }
-}
-
-/// A value of cudarc's whose drop leaves the caller's context current.
-#[derive(Debug)]
-pub struct Contained<T> {
-    value: T,
-    /// After `value`, so that it is dropped after it.
-    callers_context: Option<KeepCurrent>,
-}
-
-impl<T> Contained<T> {
-    pub fn new(value: T) -> Self {
-        Self { value, callers_context: None }
-    }
-}
-
-impl<T> std::ops::Deref for Contained<T> {
-    type Target = T;
-
-    #[inline]
-    fn deref(&self) -> &T {
-        &self.value
-    }
-}
-
-impl<T> Drop for Contained<T> {
-    fn drop(&mut self) {
-        self.callers_context = Some(KeepCurrent::new());
-    }
-}
-
-/// Null if there is none.
-fn current() -> Result<Context, BackendError> {
-    // SAFETY: the call writes a context or null.
-    unsafe { output(|current| call!(cuCtxGetCurrent(current))) }.map(Context)
+/// The id and the graph of the capture that `stream` is in. cudarc has no one name for this call in
+/// all versions of CUDA, while drivers keep the name that it had in 11.3.
+///
+/// # Safety
+///
+/// `stream` is alive.
+pub unsafe fn capture_info(stream: sys::CUstream) -> Result<(u64, sys::CUgraph), BackendError> {
+    type Ask = unsafe extern "C" fn(
+        sys::CUstream,
+        *mut u32,
+        *mut u64,
+        *mut sys::CUgraph,
+        *mut *const sys::CUgraphNode,
+        *mut usize,
+    ) -> sys::CUresult;
+    // SAFETY: that is the function's type in `cuda.h`.
+    let ask = unsafe { library()?.get::<Ask>("cuStreamGetCaptureInfo_v2") }.or(Err(TOO_OLD))?;
+    let (mut status, mut id, mut graph) = (0, 0, null_mut());
+    // SAFETY: the stream is alive, and the call writes three results. The last two are optional.
+    let code = unsafe { ask(stream, &mut status, &mut id, &mut graph, null_mut(), null_mut()) };
+    outcome("cuStreamGetCaptureInfo", code).map(|()| (id, graph))
 }

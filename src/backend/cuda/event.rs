@@ -1,13 +1,20 @@
-//! Events by their raw handles, each used in its own context.
+//! Events by their raw handles, and the cache that they are reused from.
 
 use super::{
-    driver::{Context, call, outcome, output},
+    context::{Contained, Context},
+    driver::{call, outcome, output, release},
+    guard::Guards,
     stream::Stream,
 };
-use crate::backend::BackendError;
-use cudarc::driver::sys;
+use crate::{backend::BackendError, sync::Mutex};
+use cudarc::driver::{CudaContext, CudaEvent, sys};
+use once_cell::race::OnceBox;
+use std::sync::{Arc, Weak};
 
-/// An event that something else keeps alive, and that was not recorded in a capture.
+/// The most idle events that a cache keeps.
+pub const SPARE_EVENTS: usize = 4096;
+
+/// An event that something else keeps alive.
 #[derive(Clone, Copy, Debug)]
 pub struct RawEvent {
     pub context: Context,
@@ -20,7 +27,11 @@ unsafe impl Send for RawEvent {}
 unsafe impl Sync for RawEvent {}
 
 impl RawEvent {
-    /// `stream` is of its context, and is not capturing.
+    pub fn of(event: &CudaEvent) -> Self {
+        Self { context: Context::of(event.context()), handle: event.cu_event() }
+    }
+
+    /// `stream` is of its context.
     pub fn record_on(self, stream: Stream) -> Result<(), BackendError> {
         // SAFETY: the stream and the event are alive.
         self.context.run(|| unsafe { call!(cuEventRecord(self.handle, stream.raw())) })
@@ -38,25 +49,101 @@ impl RawEvent {
         // SAFETY: the event is alive.
         self.context.run_relaxed(|| unsafe { call!(cuEventSynchronize(self.handle)) })
     }
+
+    /// # Safety
+    ///
+    /// The event is not used again.
+    unsafe fn destroy(self) {
+        // SAFETY: this is the event's last use; the driver keeps it for waits that are queued.
+        release(|| self.context.run(|| unsafe { call!(cuEventDestroy_v2(self.handle)) }));
+    }
 }
 
-/// An event of our own. Something else keeps its context alive.
+/// The idle events of one cudarc context, which this keeps alive.
 #[derive(Debug)]
-pub struct Event(RawEvent);
+pub struct EventCache {
+    spare: Mutex<Vec<RawEvent>>,
+    /// Before `context`, which it borrows.
+    guards: OnceBox<Guards>,
+    pub context: Contained<Arc<CudaContext>>,
+}
 
-impl Event {
-    pub fn new(context: Context) -> Result<Self, BackendError> {
-        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-        // SAFETY: the call writes one event.
-        let handle =
-            context.run(|| unsafe { output(|event| call!(cuEventCreate(event, flags))) })?;
-        Ok(Self(RawEvent { context, handle }))
+impl EventCache {
+    /// The one cache that all users of `context` share.
+    pub fn of(context: &Arc<CudaContext>) -> Arc<Self> {
+        // Keyed by the wrapper's address, which a live cache keeps from being reused.
+        static CACHES: std::sync::Mutex<Vec<(usize, Weak<EventCache>)>> =
+            std::sync::Mutex::new(Vec::new());
+
+        let mut caches = CACHES.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        caches.retain(|(_, cache)| cache.strong_count() > 0);
+        let key = Arc::as_ptr(context).addr();
+        let known = caches.iter().filter(|(it, _)| *it == key).find_map(|(_, it)| it.upgrade());
+        known.unwrap_or_else(|| {
+            let context = Contained::new(Arc::clone(context));
+            let cache = Arc::new(Self { spare: Mutex::default(), guards: OnceBox::new(), context });
+            caches.push((key, Arc::downgrade(&cache)));
+            cache
+        })
     }
 
-    /// `stream` is not capturing.
-    pub fn record(stream: Stream) -> Result<Self, BackendError> {
-        let event = Self::new(stream.context)?;
+    /// This cache if its events can be recorded in `context`, or else that context's own.
+    pub fn for_context(self: &Arc<Self>, context: &Arc<CudaContext>) -> Arc<Self> {
+        if **self.context == **context { Arc::clone(self) } else { Self::of(context) }
+    }
+
+    pub fn guards(&self) -> Result<&Guards, BackendError> {
+        // SAFETY: `self` keeps the context for longer than `guards`.
+        self.guards.get_or_try_init(|| unsafe { Guards::new(&self.context) }.map(Box::new))
+    }
+
+    /// An event that may still stand for its last owner's work, until it is recorded.
+    pub fn take(self: &Arc<Self>) -> Result<Event, BackendError> {
+        let spare = self.spare.lock().pop();
+        let raw = spare.map_or_else(|| self.create(), Ok)?;
+        Ok(Event { raw, is_reusable: true, cache: Arc::clone(self) })
+    }
+
+    /// An event to record in captures. It is never reused, since a wait for it outside would fail.
+    pub fn take_for_capture(self: &Arc<Self>) -> Result<Event, BackendError> {
+        Ok(Event { raw: self.create()?, is_reusable: false, cache: Arc::clone(self) })
+    }
+
+    /// `stream` is of this context.
+    pub fn record(self: &Arc<Self>, stream: Stream) -> Result<Event, BackendError> {
+        let event = self.take()?;
         event.record_on(stream).map(|()| event)
+    }
+
+    fn create(&self) -> Result<RawEvent, BackendError> {
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        let context = Context::of(&self.context);
+        // SAFETY: the call writes one event.
+        let create = || unsafe { output(|event| call!(cuEventCreate(event, flags))) };
+        Ok(RawEvent { context, handle: context.run(create)? })
+    }
+}
+
+impl Drop for EventCache {
+    fn drop(&mut self) {
+        // SAFETY: nothing else has a spare event.
+        self.spare.lock().drain(..).for_each(|event| unsafe { event.destroy() });
+    }
+}
+
+/// An event of our own, which goes back to its cache. Waits that are queued keep the point that it
+/// stood for then.
+#[derive(Debug)]
+pub struct Event {
+    raw: RawEvent,
+    is_reusable: bool,
+    cache: Arc<EventCache>,
+}
+
+impl Event {
+    /// Destroys an event that may have been recorded in a capture.
+    pub fn discard(mut self) {
+        self.is_reusable = false;
     }
 }
 
@@ -64,15 +151,18 @@ impl std::ops::Deref for Event {
     type Target = RawEvent;
 
     fn deref(&self) -> &RawEvent {
-        &self.0
+        &self.raw
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: this is the event's last use; the driver keeps it for waits that are queued.
-        let destroy = || self.context.run(|| unsafe { call!(cuEventDestroy_v2(self.handle)) });
-        // Nobody else will try again. Past that, it leaks: a `Drop` has no one to tell.
-        _ = destroy().or_else(|_| destroy());
+        let mut spare = self.cache.spare.lock();
+        if self.is_reusable && spare.len() < SPARE_EVENTS {
+            return spare.push(self.raw);
+        }
+        drop(spare);
+        // SAFETY: this is the event's owner, and its last use.
+        unsafe { self.raw.destroy() }
     }
 }

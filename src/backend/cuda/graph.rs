@@ -2,9 +2,10 @@
 
 use super::{
     capture::Captured,
-    driver::{Context, call, output},
-    fence::{End, Fence},
-    forerunners::Forerunners,
+    context::Context,
+    dependencies::Dependencies,
+    driver::{call, output, release},
+    marker::Marker,
     queue::CudaQueue,
 };
 use crate::backend::{BackendError, Keeper};
@@ -16,11 +17,11 @@ use std::sync::{Arc, Weak};
 pub struct Launches {
     /// It is captured and launched on this.
     pub(super) queue: CudaQueue,
-    graph_pool: Arc<Forerunners>,
+    graph_pool: Arc<Dependencies>,
     /// Of the last launch.
-    pub(super) end: Arc<End>,
+    pub(super) end: Arc<Marker>,
     keeper: Weak<Keeper>,
-    forerunners: Forerunners,
+    dependencies: Dependencies,
 }
 
 impl CudaQueue {
@@ -35,10 +36,10 @@ impl Launches {
     pub fn new(queue: &CudaQueue, keeper: &Arc<Keeper>) -> Result<Self, BackendError> {
         Ok(Self {
             graph_pool: queue.graph_pool.clone().expect("the queue is a graph pool's"),
-            end: Arc::new(End::own(queue.owner.context())?),
+            end: Arc::new(Marker::Own(queue.events.take()?)),
             queue: queue.clone(),
             keeper: Arc::downgrade(keeper),
-            forerunners: Forerunners::default(),
+            dependencies: Dependencies::default(),
         })
     }
 
@@ -48,29 +49,29 @@ impl Launches {
 
     /// The graph is gone, and its last launch has ended.
     pub(super) fn are_over(&self) -> bool {
-        let has_ended = || Fence::after(&self.end).event()?.has_passed();
+        let has_ended = || super::Fence::after(&self.end).event()?.has_passed();
         self.keeper.strong_count() == 0 && has_ended() == Ok(true)
     }
 
-    pub(super) fn follow_once(&self, end: &Arc<End>) {
+    pub(super) fn follow_once(&self, end: &Arc<Marker>) {
         if self.keeper.strong_count() > 0 {
-            self.forerunners.add_use(end);
+            self.dependencies.add_use(end);
         }
     }
 
     /// Makes the launches that `later` is kept for follow these.
-    pub(super) fn precede_all(&self, later: &Forerunners) {
+    pub(super) fn precede_all(&self, later: &Dependencies) {
         later.add_graph(&self.end, &self.keeper);
     }
 
     /// Orders the launches of two graphs as they come.
     pub(super) fn alternate_with(&self, other: &Self) {
-        self.precede_all(&other.forerunners);
-        other.precede_all(&self.forerunners);
+        self.precede_all(&other.dependencies);
+        other.precede_all(&self.dependencies);
     }
 
     pub(super) fn follow_stream(&self, queue: &CudaQueue) {
-        self.forerunners.add_stream(queue);
+        self.dependencies.add_stream(queue);
     }
 
     /// Whether a buffer with this home is of the graph's own pool.
@@ -105,10 +106,10 @@ impl Executable {
     pub unsafe fn launch(&mut self, launches: &Launches) -> Result<(), BackendError> {
         let stream = launches.queue.stream;
         stream.refuse_capture()?;
-        launches.forerunners.precede(stream)?;
+        launches.dependencies.precede(stream)?;
         launches.graph_pool.precede(stream)?;
 
-        // SAFETY: the caller's promise.
+        // SAFETY: the graph is alive, and the caller keeps all that it uses.
         self.context.run(|| unsafe { call!(cuGraphLaunch(self.handle, stream.raw())) })?;
         // If nothing tells when this launch ends, the graph's buffers must never be freed.
         launches.end.advance(stream).inspect_err(|_| std::mem::forget(launches.keeper()))
@@ -118,8 +119,6 @@ impl Executable {
 impl Drop for Executable {
     fn drop(&mut self) {
         // SAFETY: this is the graph's last use; the driver keeps it for launches that are queued.
-        let destroy =
-            || self.context.run_relaxed(|| unsafe { call!(cuGraphExecDestroy(self.handle)) });
-        _ = destroy().or_else(|_| destroy());
+        release(|| self.context.run_relaxed(|| unsafe { call!(cuGraphExecDestroy(self.handle)) }));
     }
 }

@@ -1,6 +1,6 @@
 //! What the driver says of a device, and new streams on it.
 
-use super::{Cuda, CudaQueue, KeepCurrent, failure, sparing_stored_error};
+use super::{Cuda, CudaQueue, KeepCurrent, capture, context::sparing_stored_error, failure};
 use crate::backend::BackendError;
 use cudarc::driver::{CudaContext, sys::CUdevice_attribute as Attribute};
 use std::sync::Arc;
@@ -11,6 +11,10 @@ impl Cuda {
     }
 
     pub(crate) fn new_queue(&self) -> Result<CudaQueue, BackendError> {
+        // cudarc synchronizes the context before it creates its first stream.
+        if !self.context().is_in_multi_stream_mode() && self.context().is_event_tracking() {
+            capture::refuse_any(&self.home.events)?;
+        }
         let _callers_context = KeepCurrent::new();
         let made = sparing_stored_error(self.context(), || self.context().new_stream());
         made.map(Into::into).map_err(|error| failure("cuStreamCreate", error))

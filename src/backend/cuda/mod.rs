@@ -2,32 +2,40 @@
 
 mod builder;
 mod capture;
+mod context;
 pub(crate) mod copies;
+mod dependencies;
 mod driver;
 mod event;
 mod fence;
-mod forerunners;
+mod foreign;
 mod graph;
+mod guard;
 #[cfg(feature = "runtime")]
 mod info;
+mod loan;
+mod marker;
 mod open;
+mod peers;
 mod pinned;
 mod queue;
 mod stream;
+mod tail;
 mod usage;
 mod vmm;
 
 pub use builder::{CudaBuilder, Sharing};
 pub(crate) use capture::Recording;
-pub(crate) use driver::{KeepCurrent, failure, sparing_stored_error};
+pub(crate) use context::KeepCurrent;
+pub(crate) use driver::failure;
 pub(crate) use graph::{Executable, Launches};
+pub(crate) use loan::LoanStart;
 pub use pinned::Pinned;
 pub use queue::CudaQueue;
-pub(crate) use usage::{Access, Use};
+pub(crate) use usage::{Access, Launch, Operand, Use};
 
 use super::{Backend, BackendError, DeviceMemory, Keeper, Properties, Region, Span};
-use cudarc::driver::CudaContext;
-use driver::{Contained, call, output};
+use driver::{call, output};
 use fence::Fence;
 use std::sync::Arc;
 use usage::Usage;
@@ -39,7 +47,7 @@ use usage::Usage;
 ///
 /// let pool = Pool::builder(Cuda::open(0)?).build()?;
 /// let x = pool.alloc_from_slice(&[1.0f32, 2.0, 3.0])?;
-/// assert_eq!(pool.stream().clone_dtoh(&x)?, [1.0, 2.0, 3.0]);
+/// assert_eq!(x.read_to_vec()?, [1.0, 2.0, 3.0]);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///
@@ -47,13 +55,14 @@ use usage::Usage;
 /// [`interop::cudarc`](crate::interop::cudarc) for copies, kernels and other streams.
 #[derive(Debug)]
 pub struct Cuda {
+    tails: tail::Tails,
+    peers: peers::Peers,
+    inbox: Arc<foreign::Inbox>,
     pub(crate) home: CudaQueue,
     mapper: vmm::Mapper,
     properties: Properties,
-    /// Their access to chunks would end with them.
-    _peers: Vec<Contained<Arc<CudaContext>>>,
     /// After `home`, so that it is dropped after it.
-    borrowed: Option<open::Borrowed>,
+    borrowed: Option<context::Borrowed>,
 }
 
 impl Cuda {
@@ -79,6 +88,7 @@ unsafe impl Backend for Cuda {
         // SAFETY: the call writes one address.
         let address =
             self.run(|| unsafe { output(|address| call!(cuMemAlloc_v2(address, size))) })?;
+        self.peers.note_chunk();
         Ok(Region::new(address as usize, size, ()))
     }
 
@@ -96,10 +106,7 @@ unsafe impl Backend for Cuda {
 
     fn reserve_range(&self, size: usize) -> Result<Region<()>, BackendError> {
         let page = self.properties.ranges.ok_or(super::NO_RANGES)?.page;
-        // SAFETY: the call writes one address.
-        let reserve =
-            || unsafe { output(|address| call!(cuMemAddressReserve(address, size, page, 0, 0))) };
-        Ok(Region::new(self.run(reserve)? as usize, size, ()))
+        Ok(Region::new(self.run(|| vmm::reserve(size, page))? as usize, size, ()))
     }
 
     unsafe fn map(
@@ -128,23 +135,23 @@ unsafe impl Backend for Cuda {
     }
 
     unsafe fn zero(&self, target: Span<'_, Self>) -> Result<(), BackendError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has the target exclusively.
         unsafe { copies::fill(target, 0) }
     }
 
     unsafe fn fill(&self, target: Span<'_, Self>, value: u8) -> Result<(), BackendError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has the target exclusively.
         unsafe { copies::fill(target, value) }
     }
 
     unsafe fn write(&self, target: Span<'_, Self>, source: &[u8]) -> Result<(), BackendError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has the target exclusively, and the lengths are equal.
         unsafe { copies::write(target, source) }
     }
 
     unsafe fn read(&self, source: Span<'_, Self>, target: &mut [u8]) -> Result<(), BackendError> {
-        // SAFETY: the caller's promise.
-        unsafe { copies::read(source, target) }
+        // SAFETY: the caller gives an initialised source of the target's length.
+        unsafe { copies::read(&source.stream.owner, source, target) }
     }
 
     unsafe fn copy(
@@ -152,7 +159,7 @@ unsafe impl Backend for Cuda {
         target: Span<'_, Self>,
         source: Span<'_, Self>,
     ) -> Result<(), BackendError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has the target exclusively, and gives an initialised source as long.
         unsafe { copies::copy(target, source) }
     }
 
@@ -161,7 +168,7 @@ unsafe impl Backend for Cuda {
     }
 
     fn fence(&self, queue: &CudaQueue) -> Result<Option<Fence>, BackendError> {
-        Ok(queue.stream.mark_if_busy()?.map(|mark| Fence::at(mark, queue.owner.context())))
+        Ok(queue.stream.mark_if_busy(&queue.events)?.map(Fence::at))
     }
 
     fn has_passed(&self, fence: &Fence) -> Result<bool, BackendError> {
@@ -173,8 +180,7 @@ unsafe impl Backend for Cuda {
     }
 
     fn synchronize(&self) -> Result<(), BackendError> {
-        self.home.stream.refuse_capture()?;
-        capture::synchronize_unless_running(self.home.stream.context)
+        capture::synchronize(&self.home.events)
     }
 
     fn follow(&self, queue: &CudaQueue, fence: &Fence) -> Result<(), BackendError> {
@@ -193,8 +199,8 @@ unsafe impl Backend for Cuda {
     }
 
     fn may_release(&self, queue: &CudaQueue) -> Result<bool, BackendError> {
-        capture::with_shadow_of(queue.stream, |shadow| {
-            match (shadow, queue.stream.is_capturing()?) {
+        capture::with_proxy_of(queue.stream, |proxy| {
+            match (proxy, queue.stream.is_capturing()?) {
                 (None, Some(true)) => Err(BackendError::Capturing),
                 // Freeing may synchronize the device, and that would invalidate any capture on it.
                 (_, is_capturing) => Ok(is_capturing == Some(false) && !capture::is_any_running()),
@@ -213,7 +219,7 @@ unsafe impl Backend for Cuda {
         home: &CudaQueue,
         queue: &CudaQueue,
     ) -> Result<(), BackendError> {
-        usage.note_past(home, queue)
+        self.operand(usage, home, 0..usize::MAX, Access::Write).note_past(queue)
     }
 
     fn fences_of(&self, usage: &Usage) -> Result<Vec<(u64, Fence)>, BackendError> {
@@ -221,6 +227,15 @@ unsafe impl Backend for Cuda {
     }
 
     fn keeper_of(&self, usage: &Usage) -> Option<Arc<Keeper>> {
-        usage.keeper()
+        usage.keeper(&self.inbox)
+    }
+
+    #[inline]
+    fn note_untracked(&self, usage: &Usage) {
+        usage.note_untracked();
+    }
+
+    fn free_released(&self, is_last: bool) {
+        self.inbox.empty(is_last);
     }
 }

@@ -2,22 +2,12 @@
 
 use super::{
     Cuda, CudaBuilder,
-    driver::{Contained, KeepCurrent, call, failure, output, probe},
+    context::{Borrowed, Contained, Context, KeepCurrent},
+    driver::{call, failure, output, probe},
 };
 use crate::backend::BackendError;
 use cudarc::driver::{CudaContext, CudaStream, sys};
 use std::sync::Arc;
-
-/// A cudarc context around a handle that is not ours. cudarc would destroy the handle on drop.
-#[derive(Debug)]
-pub(super) struct Borrowed(Option<Arc<CudaContext>>);
-
-impl Drop for Borrowed {
-    fn drop(&mut self) {
-        // Frees the `Arc`'s memory if this is its last owner; otherwise nobody ever drops it.
-        std::mem::forget(self.0.take().map(Arc::try_unwrap));
-    }
-}
 
 impl Cuda {
     /// The device numbered `ordinal`, with its default stream as the home stream.
@@ -58,16 +48,10 @@ impl Cuda {
         check_ordinal(ordinal)?;
         // SAFETY: the call writes one device.
         let device = unsafe { output(|device| call!(cuDeviceGet(device, ordinal as i32))) }?;
-        // Bound first: if cudarc had to do it and failed, it would destroy the context.
-        let wrapped = super::driver::Context(context).run(|| {
-            // SAFETY: the caller's promise; and `Borrowed` keeps cudarc from destroying it.
-            unsafe { CudaContext::from_raw_context(ordinal, device, context) }
-                .map_err(|error| failure("CudaContext::from_raw_context", error))
-        })?;
-        let borrowed = Borrowed(Some(Arc::clone(&wrapped)));
-        // SAFETY: the caller's promise.
-        let stream = unsafe { wrapped.wrap_borrowed_stream(stream) };
-        drop(wrapped);
+        // SAFETY: the caller keeps the context alive for the pool and all that is made from it.
+        let borrowed = unsafe { Borrowed::new(ordinal, device, Context(context)) }?;
+        // SAFETY: the caller keeps the stream alive for as long.
+        let stream = unsafe { borrowed.wrap_borrowed_stream(stream) };
         let mut backend = Self::on_stream(&stream)?;
         backend.borrowed = Some(borrowed);
         Ok(backend)

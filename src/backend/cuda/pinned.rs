@@ -2,8 +2,11 @@
 
 use super::{
     capture,
-    driver::{Contained, Context, call, output},
+    context::Context,
+    driver::{call, output},
+    event::EventCache,
     fence::Fence,
+    foreign::Inbox,
     open::open_context,
     usage::{Access, Usage},
 };
@@ -26,7 +29,10 @@ use std::{ptr, sync::Arc};
 /// Reading or writing a buffer, and reusing or returning its block, wait for the copies that use it.
 /// Dropping it does not block. Sizes are not rounded to powers of two.
 #[derive(Debug)]
-pub struct Pinned(Contained<Arc<CudaContext>>);
+pub struct Pinned {
+    pub(super) events: Arc<EventCache>,
+    inbox: Arc<Inbox>,
+}
 
 impl Pinned {
     /// Memory that is allocated through device `ordinal`, and is pinned for all devices.
@@ -38,7 +44,11 @@ impl Pinned {
 
     /// The same through a cudarc context.
     pub fn new(context: &Arc<CudaContext>) -> Self {
-        Self(Contained::new(Arc::clone(context)))
+        Self { events: EventCache::of(context), inbox: Arc::default() }
+    }
+
+    fn run<T>(&self, work: impl FnOnce() -> Result<T, BackendError>) -> Result<T, BackendError> {
+        Context::of(&self.events.context).run_relaxed(work)
     }
 }
 
@@ -64,17 +74,17 @@ unsafe impl Backend for Pinned {
         let flags = sys::CU_MEMHOSTALLOC_PORTABLE;
         // SAFETY: the call writes one pointer.
         let allocate = || unsafe { output(|start| call!(cuMemHostAlloc(start, size, flags))) };
-        Ok(Region::new(Context::of(&self.0).run_relaxed(allocate)?.expose_provenance(), size, ()))
+        Ok(Region::new(self.run(allocate)?.expose_provenance(), size, ()))
     }
 
     unsafe fn release(&self, region: &Region<()>) -> Result<(), BackendError> {
         let start = ptr::with_exposed_provenance_mut(region.address);
         // SAFETY: the caller gives up an idle allocation of ours.
-        Context::of(&self.0).run_relaxed(|| unsafe { call!(cuMemFreeHost(start)) })
+        self.run(|| unsafe { call!(cuMemFreeHost(start)) })
     }
 
     unsafe fn zero(&self, target: Span<'_, Self>) -> Result<(), BackendError> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has the target exclusively.
         unsafe { self.fill(target, 0) }
     }
 
@@ -124,7 +134,7 @@ unsafe impl Backend for Pinned {
     }
 
     fn synchronize(&self) -> Result<(), BackendError> {
-        capture::synchronize_unless_running(Context::of(&self.0))
+        capture::synchronize(&self.events)
     }
 
     fn may_release(&self, (): &()) -> Result<bool, BackendError> {
@@ -141,6 +151,10 @@ unsafe impl Backend for Pinned {
     }
 
     fn keeper_of(&self, usage: &Usage) -> Option<Arc<Keeper>> {
-        usage.keeper()
+        usage.keeper(&self.inbox)
+    }
+
+    fn free_released(&self, is_last: bool) {
+        self.inbox.empty(is_last);
     }
 }

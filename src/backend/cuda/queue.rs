@@ -1,12 +1,15 @@
-//! A stream that a pool allocates for.
+//! A stream that a pool allocates for, and the list of all such streams.
 
 use super::{
-    driver::{Contained, Context},
-    forerunners::Forerunners,
+    context::{Contained, Context},
+    dependencies::Dependencies,
+    event::{Event, EventCache},
     stream::Stream,
 };
+use crate::backend::BackendError;
 use cudarc::driver::CudaStream;
-use std::sync::Arc;
+use hashbrown::HashMap;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
 
 /// A CUDA stream as a pool holds it; [`Pool::on_stream`](crate::Pool::on_stream) makes one from an
 /// `&Arc<CudaStream>`.
@@ -14,14 +17,63 @@ use std::sync::Arc;
 pub struct CudaQueue {
     pub(crate) owner: Arc<Contained<Arc<CudaStream>>>,
     pub(super) stream: Stream,
+    pub(super) events: Arc<EventCache>,
     /// Set in the handle of a graph pool.
-    pub(super) graph_pool: Option<Arc<Forerunners>>,
+    pub(super) graph_pool: Option<Arc<Dependencies>>,
+}
+
+type Known = HashMap<Stream, Weak<CudaStream>, ahash::RandomState>;
+
+/// The created streams that any pool has been given. cudarc only lends any other, so it may be
+/// destroyed, and its handle reused, as soon as the call that showed it has returned.
+fn known() -> MutexGuard<'static, Known> {
+    static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(Mutex::default);
+    KNOWN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Dangling unless a pool has been given `stream`. While it can be upgraded, the handle is not reused.
+pub fn owner_of(stream: Stream) -> Weak<CudaStream> {
+    known().get(&stream).cloned().unwrap_or_default()
 }
 
 impl CudaQueue {
+    /// The legacy stream or a thread's own, which both last as long as their context.
+    pub(super) fn built_in(stream: Stream, events: &Arc<EventCache>) -> Self {
+        let owner = Arc::new(Contained::new(events.context.default_stream()));
+        Self { owner, stream, events: Arc::clone(events), graph_pool: None }
+    }
+
+    /// The streams of the context that can be asked about: those that pools have been given, the
+    /// calling thread's own and the legacy one.
+    pub(super) fn all_known(events: &Arc<EventCache>) -> Vec<Self> {
+        let context = Context::of(&events.context);
+        let is_here = |(stream, _): &(&Stream, _)| stream.context == context;
+        let owners = Vec::from_iter(known().iter().filter(is_here).map(|(_, it)| Weak::clone(it)));
+        let own = Stream::of(&events.context.per_thread_stream());
+        let built_in = [own, own.legacy()].map(|stream| Self::built_in(stream, events));
+        owners.iter().filter_map(Weak::upgrade).map(Self::from).chain(built_in).collect()
+    }
+
     /// For the per-thread stream: that of the calling thread.
     pub(super) fn on_this_thread(&self) -> Self {
         Self { stream: self.stream.on_this_thread(), ..self.clone() }
+    }
+
+    /// Marks its work so far.
+    pub(super) fn mark(&self) -> Result<Event, BackendError> {
+        self.stream.mark(&self.events)
+    }
+
+    /// Makes later work on `stream` follow all that is now on this one.
+    pub(super) fn precede(&self, stream: Stream) -> Result<(), BackendError> {
+        if self.stream == stream {
+            return Ok(());
+        }
+        match self.mark() {
+            Ok(event) => stream.follow_event(*event),
+            Err(BackendError::Capturing) => Err(BackendError::Capturing),
+            Err(_) => self.stream.drain(),
+        }
     }
 }
 
@@ -34,6 +86,17 @@ impl From<&Arc<CudaStream>> for CudaQueue {
 impl From<Arc<CudaStream>> for CudaQueue {
     fn from(owner: Arc<CudaStream>) -> Self {
         let stream = Stream::new(Context::of(owner.context()), owner.cu_stream());
-        Self { owner: Arc::new(Contained::new(owner)), stream, graph_pool: None }
+        if stream.was_created() {
+            let mut known = known();
+            if known.len() == known.capacity() {
+                known.retain(|_, owner| owner.strong_count() > 0);
+            }
+            let entry = known.entry(stream).or_default();
+            if entry.strong_count() == 0 {
+                *entry = Arc::downgrade(&owner);
+            }
+        }
+        let events = EventCache::of(owner.context());
+        Self { owner: Arc::new(Contained::new(owner)), stream, events, graph_pool: None }
     }
 }

@@ -2,21 +2,25 @@
 
 use super::{
     capture,
-    driver::{Context, call, outcome, output},
-    event::{Event, RawEvent},
+    context::Context,
+    driver::{call, outcome, output, release},
+    event::{Event, EventCache, RawEvent},
 };
 use crate::backend::BackendError;
 use cudarc::driver::{CudaStream, sys};
 use std::{
     cell::Cell,
-    sync::atomic::{AtomicU64, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 const LEGACY: usize = 0x1;
 const PER_THREAD: usize = 0x2;
 
 /// A stream that something else keeps alive. Two are equal if they are the same queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Stream {
     pub context: Context,
     handle: usize,
@@ -76,6 +80,12 @@ impl Stream {
         self.is_per_thread() && self.thread == 0
     }
 
+    /// Whether a call on it goes to the legacy stream, which cannot be captured.
+    #[inline]
+    pub fn goes_to_legacy(self) -> bool {
+        self.raw().addr() == LEGACY
+    }
+
     /// Whether somebody created it, unlike the legacy and per-thread streams.
     pub fn was_created(self) -> bool {
         self.handle > PER_THREAD
@@ -99,30 +109,50 @@ impl Stream {
         (self.is_capturing()? == Some(false)).then_some(()).ok_or(BackendError::Capturing)
     }
 
-    /// Runs `work` on this stream or, while a pool captures it, on its shadow.
+    /// Runs `work` on this stream or, while a pool captures it, on its proxy.
     fn outside_capture<T>(
         self,
         work: impl FnOnce(Self) -> Result<T, BackendError>,
     ) -> Result<T, BackendError> {
-        capture::with_shadow_of(self, |shadow| match shadow {
-            Some(shadow) => work(shadow),
-            None => self.refuse_capture().and_then(|()| work(self)),
+        self.context.run(|| {
+            capture::with_proxy_of(self, |proxy| match proxy {
+                Some(proxy) => work(proxy),
+                None => self.refuse_capture().and_then(|()| work(self)),
+            })
         })
     }
 
-    /// Marks its work so far.
-    pub fn mark(self) -> Result<Event, BackendError> {
-        self.outside_capture(Event::record)
+    /// Marks its work so far. `events` is of its context, here and below.
+    pub fn mark(self, events: &Arc<EventCache>) -> Result<Event, BackendError> {
+        self.outside_capture(|stream| stream.record(events))
     }
 
-    /// The same, unless that work has ended.
-    pub fn mark_if_busy(self) -> Result<Option<Event>, BackendError> {
+    /// Another thread may begin to capture a created stream at any moment. A record does that capture
+    /// no harm, but its event is then of no use.
+    fn record(self, events: &Arc<EventCache>) -> Result<Event, BackendError> {
+        let event = events.record(self)?;
+        if self.was_created()
+            && let Err(error) = self.refuse_capture()
+        {
+            event.discard();
+            return Err(error);
+        }
+        Ok(event)
+    }
+
+    /// Like `mark`, unless that work has ended.
+    pub fn mark_if_busy(self, events: &Arc<EventCache>) -> Result<Option<Event>, BackendError> {
         self.outside_capture(|stream| {
+            // Asking a created stream would invalidate a capture that has just begun.
+            if stream.was_created() {
+                let event = stream.record(events)?;
+                return Ok((!event.has_passed()?).then_some(event));
+            }
             // Asking the legacy stream says nothing of the streams that it stands in for.
             if stream == stream.on_this_thread() && stream.is_idle()? {
                 return Ok(None);
             }
-            Event::record(stream).map(Some)
+            stream.record(events).map(Some)
         })
     }
 
@@ -140,7 +170,7 @@ impl Stream {
         self.context.run_relaxed(|| unsafe { call!(cuStreamSynchronize(self.raw())) })
     }
 
-    /// It must not be capturing.
+    /// Both it and `event` are in one capture, or neither is in any.
     pub fn wait_for(self, event: RawEvent) -> Result<(), BackendError> {
         // SAFETY: the stream and the event are alive.
         self.context.run(|| unsafe { call!(cuStreamWaitEvent(self.raw(), event.handle, 0)) })
@@ -151,15 +181,29 @@ impl Stream {
         self.outside_capture(|stream| stream.wait_for(event)).or_else(|_| event.synchronize())
     }
 
-    /// Makes later work here follow all that is now on `other`.
-    pub fn follow(self, other: Self) -> Result<(), BackendError> {
-        if self == other {
-            return Ok(());
-        }
-        match other.mark() {
-            Ok(event) => self.follow_event(*event),
-            Err(BackendError::Capturing) => Err(BackendError::Capturing),
-            Err(_) => other.outside_capture(Self::synchronize),
-        }
+    /// Blocks until its work so far has ended, with no event.
+    pub fn drain(self) -> Result<(), BackendError> {
+        self.outside_capture(Self::synchronize)
+    }
+}
+
+/// A stream of our own, which only waits and records.
+#[derive(Debug)]
+pub struct Proxy(pub Stream);
+
+impl Proxy {
+    /// The caller keeps `context` alive for it.
+    pub fn new(context: Context) -> Result<Self, BackendError> {
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the call writes one stream.
+        let create = || unsafe { output(|stream| call!(cuStreamCreate(stream, flags))) };
+        Ok(Self(Stream::new(context, context.run(create)?)))
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        // SAFETY: this is the stream's last use; the driver keeps it for the waits in it.
+        release(|| self.0.context.run(|| unsafe { call!(cuStreamDestroy_v2(self.0.raw())) }));
     }
 }

@@ -1,6 +1,6 @@
 //! Backing a range of device addresses. The caller makes the device's context current.
 
-use super::driver::{call, has_attribute, output};
+use super::driver::{call, has_attribute, output, release};
 use crate::backend::BackendError;
 use cudarc::driver::sys;
 use std::ptr;
@@ -68,18 +68,48 @@ impl Mapper {
         let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
         let grant = |&device| sys::CUmemAccessDesc { location: location(device), flags };
         let grants: Vec<_> = std::iter::once(&self.device).chain(&self.peers).map(grant).collect();
-        // SAFETY: the addresses are the caller's promise, and each step undoes only earlier ones.
+        // SAFETY: the caller gives reserved, unmapped pages, and each step undoes only earlier ones.
         unsafe {
             let kind = ptr::from_ref(&kind).cast();
-            let memory = output(|memory| call!(cuMemCreate(memory, size, kind, 0)))?;
+            let memory =
+                output(|memory| call!(cuMemCreate(memory, size, kind, 0))).map_err(full_on_wsl)?;
             let mapped = call!(cuMemMap(address, size, 0, memory, 0)).and_then(|()| {
                 // The mapping keeps the memory alive, so unmapping alone will free it.
                 call!(cuMemSetAccess(address, size, grants.as_ptr(), grants.len()))
                     .and_then(|()| call!(cuMemRelease(memory)))
                     .inspect_err(|_| _ = call!(cuMemUnmap(address, size)))
             });
-            mapped.inspect_err(|_| _ = call!(cuMemRelease(memory)))
+            mapped.inspect_err(|_| _ = call!(cuMemRelease(memory))).map_err(full_on_wsl)
         }
+    }
+
+    /// Maps and unmaps one page, since some devices advertise mapping and then refuse it. One that is
+    /// only full passes.
+    pub fn try_one_page(&self, page: usize) -> Result<(), BackendError> {
+        let address = reserve(page, page)?;
+        // SAFETY: the page has just been reserved, and no work ever uses it.
+        unsafe {
+            let mapped = self.map(address, page);
+            if mapped.is_ok() {
+                release(|| call!(cuMemUnmap(address, page)));
+            }
+            release(|| call!(cuMemAddressFree(address, page)));
+            if mapped == Err(BackendError::OutOfMemory) { Ok(()) } else { mapped }
+        }
+    }
+}
+
+pub fn reserve(size: usize, page: usize) -> Result<u64, BackendError> {
+    // SAFETY: the call writes one address.
+    unsafe { output(|address| call!(cuMemAddressReserve(address, size, page, 0, 0))) }
+        .map_err(full_on_wsl)
+}
+
+/// Under WSL2 a full device answers mapping calls with `CUDA_ERROR_NOT_READY`.
+fn full_on_wsl(error: BackendError) -> BackendError {
+    match error {
+        BackendError::Call { code: 600, .. } => BackendError::OutOfMemory,
+        other => other,
     }
 }
 

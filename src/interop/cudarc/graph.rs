@@ -33,20 +33,21 @@ impl Pool<Cuda> {
     /// reused within the capture, and by nothing else until the graph is dropped and its launches have
     /// ended. Earlier buffers, pinned ones too, are [retained](Capture::retain) as they are used.
     ///
-    /// A capture has one stream, which is not the default one. Copies from and to slices fail in it
-    /// with [`Capturing`](crate::backend::BackendError::Capturing); use pinned buffers. While it runs,
-    /// no CUDA pool returns memory to the driver, short of being dropped.
+    /// The stream is not the default one. Other streams can be forked from it, and use any buffer.
+    /// Copies from and to slices, and copies between devices, fail in a capture with
+    /// [`Capturing`](crate::backend::BackendError::Capturing); use pinned buffers. While it runs, no
+    /// CUDA pool returns memory to the driver, short of being dropped.
     ///
     /// # Safety
     ///
     /// - Captured fills and copies have not happened until the graph is launched. A buffer that they
     ///   initialise is not read before then, nor ever if the capture fails.
-    /// - No other thread queues work on the stream meanwhile.
+    /// - No other thread queues work on the stream, or on one forked from it, meanwhile.
     pub unsafe fn capture<R, E: From<Error>>(
         &self,
         record: impl FnOnce(&Capture) -> Result<R, E>,
     ) -> Result<(Graph, R), E> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the same contract.
         unsafe { self.graph_pool()?.capture(record) }
     }
 
@@ -118,13 +119,12 @@ impl Capture {
     /// Copies, kernel arguments and cudarc's calls do this by themselves. It is for buffers that the
     /// graph reaches by their addresses.
     pub fn retain<'b, T: 'b>(&self, buffer: impl Into<View<'b, T, Cuda>>) {
-        let block = buffer.into().allocation;
-        block.usage.join_graph(&self.launches, Some(block.stream()), Access::Write, true);
+        buffer.into().operand(Access::Write).join_pool_graph(&self.launches, true);
     }
 
     /// The same for a pinned buffer. From now on, reading or writing it waits for the launches.
     pub fn retain_pinned<'b, T: 'b>(&self, buffer: impl Into<View<'b, T, Pinned>>) {
-        buffer.into().allocation.usage.join_graph(&self.launches, None, Access::Write, true);
+        buffer.into().operand(Access::Write).join_pool_graph(&self.launches, true);
     }
 }
 
@@ -151,7 +151,7 @@ impl Graph {
     ///   both it and the graph only read.
     /// - Whatever else the work uses is still there: modules, and memory that is not a pool's.
     pub unsafe fn launch(&mut self) -> Result<(), Error> {
-        // SAFETY: `self` keeps the pooled memory, and the rest is the caller's promise.
+        // SAFETY: `self` keeps the pooled memory, and the caller all else that the work uses.
         self.home.pool.observe(unsafe { self.executable.launch(&self.launches) })
     }
 

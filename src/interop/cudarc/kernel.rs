@@ -1,5 +1,6 @@
 //! Buffers as kernel arguments.
 
+use super::launch::Described;
 use crate::{
     Buffer, Error, Growable, SharedBuffer, Uninit, View, ViewMut,
     backend::{
@@ -9,7 +10,6 @@ use crate::{
             Use,
         },
     },
-    pool::Allocation,
 };
 use cudarc::driver::{CudaStream, LaunchArgs, PushKernelArg, sys::CUdeviceptr};
 
@@ -25,7 +25,8 @@ use cudarc::driver::{CudaStream, LaunchArgs, PushKernelArg, sys::CUdeviceptr};
 /// # Ok(()) }
 /// ```
 ///
-/// It does not make the host wait, whether or not cudarc tracks events.
+/// Unlike `.arg(&buffer)`, it orders the launch whether or not cudarc tracks events, reports a refusal
+/// at once, and marks the end of this very launch, so that other streams wait for no later one.
 #[derive(Debug)]
 #[must_use]
 pub struct OnStream<'a> {
@@ -39,8 +40,7 @@ impl<'a> OnStream<'a> {
         buffer: impl Into<View<'a, T, Cuda>>,
         stream: &'a CudaStream,
     ) -> Result<Self, Error> {
-        let View { allocation, extent } = buffer.into();
-        Self::begin(allocation, extent.address, stream, Read)
+        Self::begin(buffer.into(), stream, Read)
     }
 
     /// For work on `stream` that may write `buffer`.
@@ -49,25 +49,24 @@ impl<'a> OnStream<'a> {
         stream: &'a CudaStream,
     ) -> Result<Self, Error> {
         let ViewMut { allocation, extent } = buffer.into();
-        Self::begin(allocation, extent.address, stream, Write)
+        Self::begin(View { allocation, extent }, stream, Write)
     }
 
     /// For work on `stream` that fills `buffer`.
     pub fn fill<T>(buffer: &'a mut Uninit<T, Cuda>, stream: &'a CudaStream) -> Result<Self, Error> {
-        Self::begin(&buffer.allocation, buffer.extent.address, stream, Write)
+        Self::begin(View { allocation: &buffer.allocation, extent: buffer.extent }, stream, Write)
     }
 
-    fn begin(
-        block: &'a Allocation<Cuda>,
-        address: usize,
-        stream: &'a CudaStream,
+    fn begin<T>(
+        view: View<'a, T, Cuda>,
+        stream: &CudaStream,
         access: Access,
     ) -> Result<Self, Error> {
-        let _use = block.observe(block.usage.begin(Some(block.stream()), stream, access))?;
-        Ok(Self { address: address as u64, _use })
+        let _use = view.allocation.observe(view.operand(access).begin(stream))?;
+        Ok(Self { address: view.extent.address as u64, _use })
     }
 
-    /// The device address, for libraries that take one.
+    /// The device address, for libraries that take one. It serves while this lives.
     pub fn address(&self) -> CUdeviceptr {
         self.address
     }
@@ -87,10 +86,14 @@ macro_rules! kernel_argument {
         unsafe impl<'a, 'b: 'a, T> PushKernelArg<$reference> for LaunchArgs<'a> {
             #[inline]
             fn arg(&mut self, buffer: $reference) -> &mut Self {
-                let (usage, home) = (&buffer.allocation.usage, buffer.allocation.stream());
-                // Neither the home stream nor a per-thread one needs a guard to see the use end.
-                drop(usage.begin_for_cudarc(Some(home), &home.owner, $access));
-                self.arg(&buffer.extent.address)
+                let buffer: &'b _ = &*buffer;
+                let view = View { allocation: &buffer.allocation, extent: buffer.extent };
+                let backend = view.allocation.backend();
+                let begun = backend.begin_argument(&view.operand($access), &Described::new(self));
+                match view.allocation.observe(begun) {
+                    Ok(Some(placeholder)) => self.arg(placeholder),
+                    _ => self.arg(&buffer.extent.address),
+                }
             }
         }
     )+};

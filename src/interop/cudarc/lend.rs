@@ -4,60 +4,37 @@ use crate::{
     Buffer, Error, Pod, SharedBuffer, View, ViewMut,
     backend::{
         Cuda,
-        cuda::{Access, KeepCurrent, failure, sparing_stored_error},
+        cuda::{Access, KeepCurrent, LoanStart, Operand},
     },
-    pool::Allocation,
 };
-use cudarc::driver::{CudaSlice, DevicePtr, DevicePtrMut};
-use std::{fmt, mem::ManuallyDrop, sync::Arc};
+use cudarc::driver::{CudaSlice, DevicePtr};
+use std::{fmt, mem::ManuallyDrop};
 
 /// A slice over pooled memory. Dropping a bare one would have the driver free that memory.
-struct Lent<'a, T>(Option<CudaSlice<T>>, &'a Allocation<Cuda>);
+struct Lent<'a, T> {
+    /// `None` once it has been given away.
+    loan: Option<(CudaSlice<T>, LoanStart)>,
+    buffer: Operand<'a>,
+}
 
 impl<'a, T> Lent<'a, T> {
     fn new(view: View<'a, T, Cuda>, access: Access) -> Result<Self, Error> {
-        let (usage, home) = (&view.allocation.usage, view.allocation.stream());
-        let (stream, _callers_context) = (&**home.owner, KeepCurrent::new());
-        let begun = usage.begin(Some(home), stream, access);
-        view.allocation.observe(begun.and_then(|mut it| it.finish()))?;
-        sparing_stored_error(stream.context(), || {
-            // cudarc panics if it cannot make the slice's events, as on a lost device.
-            if stream.context().is_event_tracking() {
-                let trial = stream.context().new_event(None).map(drop);
-                view.allocation.observe(trial.map_err(|error| failure("cuEventCreate", error)))?;
-            }
-            let (address, len) = (view.extent.address as u64, view.extent.len);
-            // SAFETY: the memory is live and initialised, and `drop` keeps the driver from freeing it.
-            let slice = unsafe { home.owner.upgrade_device_ptr(address, len) };
-            let mut lent = Self(Some(slice), view.allocation);
-            // To cudarc this is a write, so that other streams wait for the home stream's work.
-            drop(lent.slice().device_ptr_mut(stream));
-            let stored = stream.context().check_err();
-            view.allocation
-                .observe(stored.map_err(|error| failure("CudaSlice::device_ptr_mut", error)))?;
-            Ok(lent)
-        })
+        let buffer = view.operand(access);
+        // SAFETY: the buffer is borrowed until our drop ends the loan, or is kept by a `Loan`.
+        let loan = view.allocation.observe(unsafe { LoanStart::new(&buffer, view.extent.len) })?;
+        Ok(Self { loan: Some(loan), buffer })
     }
 
     fn slice(&mut self) -> &mut CudaSlice<T> {
-        self.0.as_mut().expect("the slice is there until it is given away")
+        &mut self.loan.as_mut().expect("the slice is there until it is given away").0
     }
 }
 
 impl<T> Drop for Lent<'_, T> {
     fn drop(&mut self) {
-        if let Some(slice) = self.0.take() {
-            let (context, _callers_context) = (Arc::clone(slice.context()), KeepCurrent::new());
-            let stored = context.check_err();
-            // This also makes the home stream wait for the uses that cudarc has tracked.
-            slice.leak();
-            // An error may stand for a record or a wait that cudarc has skipped.
-            if context.check_err().and(stored).is_err()
-                && context.is_managing_stream_synchronization()
-            {
-                self.1.usage.outwait_lost_uses(&context);
-            }
-            context.record_err(stored);
+        if let Some((slice, start)) = self.loan.take() {
+            // SAFETY: the two were made together, and a borrower leaves the slice where it is.
+            unsafe { start.end(&self.buffer, slice) }
         }
     }
 }
@@ -68,12 +45,25 @@ macro_rules! shared {
             /// Lends it as a `CudaSlice` of its home stream, without a copy.
             ///
             /// Meanwhile cudarc alone orders the slice's uses on other streams, as it does for its
-            /// own slices: it tracks one reading stream, and none unless its event tracking is on.
+            /// own slices. A graph keeps the buffer if it is captured on the home stream, or if this
+            /// thread captures it through a pool or uses any pooled buffer in it.
+            ///
+            /// # Safety
+            ///
+            /// Three of cudarc's safe calls would reach other buffers' bytes through the slice, and
+            /// `borrower` makes none of them:
+            ///
+            /// - `memcpy_dtoh` into a longer slice, which copies that slice's length.
+            /// - `memcpy_dtod` or `clone_dtod` on a stream of another context, whose read is not tracked.
+            /// - A read on a second stream, unless it is ordered after the first, since cudarc tracks
+            ///   only the last.
+            ///
+            /// If any other graph captures the slice, the buffer outlives that graph's launches.
             ///
             /// # Panics
             ///
             /// cudarc does if the driver fails to create the slice's events.
-            pub fn with_cuda_slice<R>(
+            pub unsafe fn with_cuda_slice<R>(
                 &self,
                 borrower: impl FnOnce(&CudaSlice<T>) -> R,
             ) -> Result<R, Error> {
@@ -90,7 +80,8 @@ macro_rules! exclusive {
             ///
             /// # Safety
             ///
-            /// `borrower` leaves the slice where it is: it neither assigns to it nor swaps it.
+            /// As for [`with_cuda_slice`](Self::with_cuda_slice), and `borrower` leaves the slice where
+            /// it is: it neither assigns to it nor swaps it.
             pub unsafe fn with_cuda_slice_mut<R>(
                 &mut self,
                 borrower: impl FnOnce(&mut CudaSlice<T>) -> R,
@@ -109,11 +100,13 @@ impl<T: Pod> Buffer<T, Cuda> {
     ///
     /// # Safety
     ///
-    /// The slice is never dropped: it ends in [`Loan::take_back`], or is leaked. If its stream is the
-    /// per-thread one, it stays on this thread.
+    /// As for [`with_cuda_slice`](Self::with_cuda_slice), and the slice is never dropped: it ends in
+    /// [`Loan::take_back`], or is leaked together with the loan. If its stream is the per-thread one, it
+    /// stays on this thread.
     pub unsafe fn lend(self) -> Result<(CudaSlice<T>, Loan<T>), Error> {
-        let slice = Lent::new(self.as_view(), Access::Write)?.0.take().expect("it was just made");
-        Ok((slice, Loan(ManuallyDrop::new(self))))
+        let loan = Lent::new(self.as_view(), Access::Write)?.loan.take();
+        let (slice, start) = loan.expect("it was just made");
+        Ok((slice, Loan(ManuallyDrop::new(self), start)))
     }
 }
 
@@ -121,21 +114,27 @@ impl<T: Pod> Buffer<T, Cuda> {
 ///
 /// Dropping it leaks the buffer, since the slice may still be in use.
 #[must_use = "the buffer leaks unless it is taken back"]
-pub struct Loan<T>(ManuallyDrop<Buffer<T, Cuda>>);
+pub struct Loan<T>(ManuallyDrop<Buffer<T, Cuda>>, LoanStart);
 
 impl<T: Pod> Loan<T> {
     /// Ends the loan. Any slice but the one that was lent is refused, and both are handed back.
     #[allow(clippy::result_large_err)]
-    pub fn take_back(self, slice: CudaSlice<T>) -> Result<Buffer<T, Cuda>, (Self, CudaSlice<T>)> {
+    pub fn take_back(
+        mut self,
+        slice: CudaSlice<T>,
+    ) -> Result<Buffer<T, Cuda>, (Self, CudaSlice<T>)> {
         let _callers_context = KeepCurrent::new();
+        // SAFETY: the caller of `lend` has promised not to leak the slice and still end the loan.
+        unsafe { self.1.carry_events_over(&self.0.as_view().operand(Access::Write)) };
         let (address, guard) = slice.device_ptr(slice.stream());
         // It would record over cudarc's one event for reads, and so hide a read on another stream.
         std::mem::forget(guard);
         if (address, slice.len()) != (self.0.address() as u64, self.0.len()) {
             return Err((self, slice));
         }
-        drop(Lent(Some(slice), &self.0.allocation));
-        Ok(ManuallyDrop::into_inner(self.0))
+        let Self(buffer, start) = self;
+        drop(Lent { loan: Some((slice, start)), buffer: buffer.as_view().operand(Access::Write) });
+        Ok(ManuallyDrop::into_inner(buffer))
     }
 }
 

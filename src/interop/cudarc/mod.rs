@@ -1,30 +1,28 @@
 //! Pooled buffers with cudarc: its copies, kernels and cuBLAS, pinned memory, and graphs.
 //!
-//! Buffers and views of a [`Cuda`] pool implement cudarc's `DevicePtr` and `DevicePtrMut`, and those
-//! of a [`Pinned`](crate::backend::Pinned) pool its `HostSlice`. So its copies, `memset_zeros` and
-//! cuBLAS take them, **on any stream**. A use off a buffer's home stream is ordered after the
-//! buffer's earlier uses, and before its later ones and its block's reuse. The device does that
-//! waiting, except that the host waits for a call on a created stream whose events cudarc does not track.
+//! Buffers and views of a [`Cuda`] pool are kernel arguments and implement cudarc's `DevicePtrMut`, and
+//! those of a [`Pinned`] pool its `HostSlice`. They work **on any stream, and in any capture**. A use off
+//! a buffer's home stream is ordered after the buffer's earlier uses, and before its later ones and its
+//! block's reuse. The device does that waiting.
 //!
 //! To name cudarc's types, depend on it too: `cargo add cudarc@0.19`, with any features.
 //!
+//! # Reading a buffer
+//!
+//! Some of cudarc's safe copies can read past a `DevicePtr`, or after its memory has been reused. So a
+//! buffer is one only through the `unsafe` [`as_device_ptr`](crate::Buffer::as_device_ptr), which is for
+//! cuBLAS and the like. The copies are methods of the buffer, such as
+//! [`memcpy_dtoh`](crate::Buffer::memcpy_dtoh).
+//!
 //! # Kernels
 //!
-//! cudarc's launch builder does not tell an argument its stream. So `.arg(&buffer)` is **for
-//! launches on the buffer's home stream only**; that is part of what an `unsafe` launch promises.
-//! For any other stream, pass an [`OnStream`]. The per-thread handle counts as home on every thread.
-//!
-//! # Gaps in cudarc
-//!
-//! - `memcpy_dtoh` copies as many elements as its *destination* has, so a longer one reads past the
-//!   buffer, into its neighbours. `read_into`, `copy_to_pinned` and `clone_dtoh` copy exact lengths.
-//! - `memcpy_dtod` between two contexts does not show its source the stream that reads it, so the
-//!   source must be left alone until that stream is done. `copy_from` orders such a copy itself.
-//! - If the driver call that notes the end of a use fails, cudarc tells only its own next caller.
-//!   After any error from cudarc, synchronize the stream before the buffer is used or freed.
+//! `.arg(&buffer)` is right wherever a `CudaSlice` would be. [`OnStream`] is the explicit form, which
+//! also orders a launch where cudarc's event tracking is off.
 
+mod copies;
 mod graph;
 mod kernel;
+mod launch;
 mod lend;
 mod pinned;
 mod slices;
@@ -32,10 +30,38 @@ mod slices;
 pub use graph::{Capture, Graph, GraphPool};
 pub use kernel::OnStream;
 pub use lend::Loan;
+pub use slices::Readable;
 
-use crate::{Pool, backend::Cuda};
+use crate::{
+    Pool, View,
+    backend::{
+        Cuda, Pinned,
+        cuda::{Access, Operand},
+    },
+};
 use cudarc::driver::CudaStream;
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
+
+impl<T, B: crate::backend::Backend> View<'_, T, B> {
+    #[inline]
+    fn bytes(self) -> Range<usize> {
+        self.extent.address..self.extent.address + self.extent.size()
+    }
+}
+
+impl<'a, T> View<'a, T, Cuda> {
+    #[inline]
+    fn operand(self, access: Access) -> Operand<'a> {
+        let block = self.allocation;
+        block.backend().operand(&block.usage, block.stream(), self.bytes(), access)
+    }
+}
+
+impl<'a, T> View<'a, T, Pinned> {
+    fn operand(self, access: Access) -> Operand<'a> {
+        self.allocation.backend().operand(&self.allocation.usage, self.bytes(), access)
+    }
+}
 
 impl Cuda {
     /// The stream that a new pool allocates for, and through it the context.

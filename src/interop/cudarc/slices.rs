@@ -4,7 +4,7 @@ use crate::{
     Buffer, Growable, Pod, SharedBuffer, View, ViewMut,
     backend::{
         Cuda, Host, Pinned,
-        cuda::Access::{Read, Write},
+        cuda::Access::{self, Read, Write},
     },
 };
 use cudarc::driver::{
@@ -12,9 +12,44 @@ use cudarc::driver::{
 };
 use std::sync::Arc;
 
+/// A buffer or a view as cudarc's `DevicePtr`, for cuBLAS, NCCL and other calls that read through one.
+/// It comes from [`Buffer::as_device_ptr`].
+#[derive(Debug)]
+pub struct Readable<'a, T: Pod>(View<'a, T, Cuda>);
+
+fn device_ptr<'a, T>(
+    view: View<'a, T, Cuda>,
+    stream: &'a CudaStream,
+    access: Access,
+) -> (CUdeviceptr, SyncOnDrop<'a>) {
+    // Callers keep such addresses past their guards.
+    view.allocation.usage.note_untracked();
+    let operand = view.operand(access);
+    match view.allocation.observe(operand.begin_guarded(stream)) {
+        Ok(guard) => (view.extent.address as u64, guard),
+        Err(_) => operand.divert(stream),
+    }
+}
+
+impl<T: Pod> DeviceSlice<T> for Readable<'_, T> {
+    fn len(&self) -> usize {
+        self.0.extent.len
+    }
+
+    fn stream(&self) -> &Arc<CudaStream> {
+        &self.0.allocation.stream().owner
+    }
+}
+
+impl<T: Pod> DevicePtr<T> for Readable<'_, T> {
+    fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        device_ptr(self.0, stream, Read)
+    }
+}
+
 macro_rules! readable {
-    ($($buffer:ty),+) => {$(
-        impl<T> DeviceSlice<T> for $buffer {
+    ($($name:ident $(<$life:lifetime>)?, $borrow:lifetime);+) => {$(
+        impl<$($life,)? T> DeviceSlice<T> for $name<$($life,)? T, Cuda> {
             fn len(&self) -> usize {
                 self.extent.len
             }
@@ -24,10 +59,22 @@ macro_rules! readable {
             }
         }
 
-        impl<T> DevicePtr<T> for $buffer {
-            fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-                let (usage, home) = (&self.allocation.usage, self.allocation.stream());
-                (self.extent.address as u64, usage.begin_for_cudarc(Some(home), stream, Read))
+        impl<$($life,)? T: Pod> $name<$($life,)? T, Cuda> {
+            /// It as cudarc's `DevicePtr`, which cuBLAS and NCCL take as an input, on any stream.
+            ///
+            /// # Safety
+            ///
+            /// Three of cudarc's safe calls would reach other buffers' bytes through a `DevicePtr`. The
+            /// result is not used for any of them:
+            ///
+            /// - `memcpy_dtoh` into a longer slice, which copies the slice's length. Use
+            ///   [`memcpy_dtoh`](Self::memcpy_dtoh).
+            /// - `memcpy_dtod` or `clone_dtod` on a stream of another context, which does not show the
+            ///   source that stream. Use [`memcpy_dtod`](Self::memcpy_dtod).
+            /// - Reads on two streams of a `CudaSlice` that is made from its address, of which cudarc
+            ///   tracks only the last. The result itself may be read on any number of streams.
+            pub unsafe fn as_device_ptr(&self) -> Readable<$borrow, T> {
+                Readable(self.as_view())
             }
         }
     )+};
@@ -40,15 +87,28 @@ macro_rules! writable {
                 &'a mut self,
                 stream: &'a CudaStream,
             ) -> (CUdeviceptr, SyncOnDrop<'a>) {
-                let (usage, home) = (&self.allocation.usage, self.allocation.stream());
-                (self.extent.address as u64, usage.begin_for_cudarc(Some(home), stream, Write))
+                device_ptr(View { allocation: &self.allocation, extent: self.extent }, stream, Write)
             }
         }
     )+};
 }
 
-readable!(Buffer<T, Cuda>, Growable<T, Cuda>, SharedBuffer<T, Cuda>, View<'_, T, Cuda>, ViewMut<'_, T, Cuda>);
+readable!(Buffer, '_; Growable, '_; SharedBuffer, '_; View<'a>, 'a; ViewMut<'a>, '_);
 writable!(Buffer<T, Cuda>, Growable<T, Cuda>, ViewMut<'_, T, Cuda>);
+
+/// The elements for a copy on `stream`. If that cannot be ordered there are none, so nothing is copied,
+/// and cudarc's next call returns the error.
+fn host_slice<'a, T>(
+    view: View<'a, T, Pinned>,
+    stream: &'a CudaStream,
+    access: Access,
+) -> (*mut [T], SyncOnDrop<'a>) {
+    let all = view.extent.as_ptr();
+    match view.allocation.observe(view.operand(access).begin_guarded(stream)) {
+        Ok(guard) => (all, guard),
+        Err(_) => (std::ptr::slice_from_raw_parts_mut(all.cast(), 0), SyncOnDrop::Record(None)),
+    }
+}
 
 // cudarc's trait has no read-only form, so shared views cannot have it.
 macro_rules! pinned {
@@ -62,18 +122,18 @@ macro_rules! pinned {
                 &'a self,
                 stream: &'a CudaStream,
             ) -> (&'a [T], SyncOnDrop<'a>) {
-                let guard = self.allocation.usage.begin_for_cudarc(None, stream, Read);
+                let (elements, guard) = host_slice(self.as_view(), stream, Read);
                 // SAFETY: the extent is live and initialised, and the caller gives it only to `stream`.
-                (unsafe { &*self.extent.as_ptr() }, guard)
+                (unsafe { &*elements }, guard)
             }
 
             unsafe fn stream_synced_mut_slice<'a>(
                 &'a mut self,
                 stream: &'a CudaStream,
             ) -> (&'a mut [T], SyncOnDrop<'a>) {
-                let guard = self.allocation.usage.begin_for_cudarc(None, stream, Write);
+                let (elements, guard) = host_slice(self.as_view(), stream, Write);
                 // SAFETY: as above, and `self` has it exclusively.
-                (unsafe { &mut *self.extent.as_ptr() }, guard)
+                (unsafe { &mut *elements }, guard)
             }
         }
     )+};

@@ -3,7 +3,7 @@
 use super::{SharedBuffer, View, ViewMut};
 use crate::{
     backend::Backend,
-    pool::{Error, Pool, allocation::Allocation},
+    pool::{Error, Pool, allocation::Allocation, streams::Lane},
 };
 use std::{mem::ManuallyDrop, ptr, sync::Arc};
 
@@ -28,6 +28,7 @@ impl<B: Backend> Alias<B> {
     /// `owner`, and a handle with the lane of `host`, outlive it.
     pub unsafe fn new(owner: &Allocation<B>, host: &Pool<B>) -> Self {
         assert!(ptr::eq(owner.home().pool.core(), host.core()), "an alias stays in its pool");
+        owner.backend().note_untracked(&owner.usage);
         // SAFETY: it is never dropped, and others keep the block, the lane and the pool for it.
         Self(ManuallyDrop::new(unsafe { Allocation::from_parts(&host.lane, owner.block) }))
     }
@@ -121,10 +122,28 @@ impl<B: Backend> Guest<B> {
 
 impl<B: Backend> Drop for Guest<B> {
     fn drop(&mut self) {
-        let Some(alias) = self.alias.take().filter(|alias| alias.0.has_block()) else { return };
-        if let Some(keeper) = self.host.backend().keeper_of(&alias.0.usage) {
-            let (bytes, host) = (self.bytes.clone(), self.host.clone());
-            return keeper.keep(Box::new(Self { alias: Some(alias), bytes, host }));
+        if let Some(alias) = self.alias.take().filter(|alias| alias.0.has_block()) {
+            let (_lane, bytes) = (Arc::clone(&self.host.lane), self.bytes.clone());
+            drop(EndedAlias { alias: Some(alias), _lane, bytes });
+        }
+    }
+}
+
+/// An alias that nothing but a graph uses any more. It has no handle of the pool, which the graph's
+/// keeper would otherwise keep open.
+struct EndedAlias<B: Backend> {
+    /// `None` only in the drop.
+    alias: Option<Alias<B>>,
+    _lane: Arc<Lane<B>>,
+    bytes: SharedBuffer<u8, B>,
+}
+
+impl<B: Backend> Drop for EndedAlias<B> {
+    fn drop(&mut self) {
+        let Some(alias) = self.alias.take() else { return };
+        if let Some(keeper) = alias.0.backend().keeper_of(&alias.0.usage) {
+            let (_lane, bytes) = (Arc::clone(&self._lane), self.bytes.clone());
+            return keeper.keep(Box::new(Self { alias: Some(alias), _lane, bytes }));
         }
         let hand_back = || self.bytes.allocation.follow(&alias.0.ends()?);
         if hand_back().or_else(|_| hand_back()).is_err() {

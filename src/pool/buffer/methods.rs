@@ -24,6 +24,7 @@ macro_rules! placement_methods {
             /// The address of the first element; in opaque memory, its offset from the
             /// [`handle`](Self::handle).
             pub fn address(&self) -> usize {
+                self.allocation.backend().note_untracked(&self.allocation.usage);
                 self.extent.address
             }
 

@@ -133,15 +133,15 @@ impl<B: Backend> Core<B> {
         if !block.fences.is_empty() || (block.returns && !may_release) {
             return Some(block);
         }
-        self.recycle(&block, block.returns);
+        self.recycle(&block, block.lane, block.returns);
         None
     }
 
-    /// The block's home stream follows all work on it; if it `returns`, that work has ended.
-    fn recycle(&self, block: &Fenced<B>, returns: bool) {
+    /// The stream of lane `into` follows all work on the block; if it `returns`, that work has ended.
+    fn recycle(&self, block: &Fenced<B>, into: usize, returns: bool) {
         let mut state = self.state.lock();
-        let lane = Arc::clone(state.lane(block.lane));
-        lane.count_holder(-1);
+        let lane = Arc::clone(state.lane(into));
+        state.lane(block.lane).count_holder(-1);
         state.fenced_bytes -= block.size;
         if !block.tag.is(BlockKind::Huge) {
             state.free_unowned(lane.index, block.id, block.tag, block.size);
@@ -184,17 +184,36 @@ impl<B: Backend> Core<B> {
         }
     }
 
-    /// Frees the oldest block of the chosen lanes by making its home stream wait. False if none is left.
+    /// Frees the oldest chosen block into `taker`, by making that stream wait. False if none is left.
+    ///
+    /// No other stream is made to wait: its own thread might just be beginning to capture it.
     pub fn recycle_behind_wait(
         &self,
+        taker: &Lane<B>,
         is_chosen: impl Fn(&Fenced<B>, &LaneEntry<B>) -> bool,
     ) -> Result<bool, BackendError> {
-        let follow =
-            |block: &Fenced<B>, lane: &Lane<B>| self.source.follow_all(&lane.stream, &block.fences);
-        match self.dequeue(is_chosen, follow) {
-            // Its fence cannot be made until a capture has ended; other memory may do.
-            Err(BackendError::Capturing) => Ok(false),
-            block => Ok(block?.inspect(|block| self.recycle(block, false)).is_some()),
+        let (backend, mut captured) = (&self.source.backend, Vec::new());
+        loop {
+            let mut home = taker.index;
+            let follow = |block: &Fenced<B>, lane: &Lane<B>| {
+                home = lane.index;
+                if home != taker.index
+                    && let Some(fence) = backend.fence(&lane.stream)?
+                {
+                    backend.follow(&taker.stream, &fence)?;
+                }
+                self.source.follow_all(&taker.stream, &block.fences)
+            };
+            let is_next = |block: &Fenced<B>, entry: &LaneEntry<B>| {
+                !captured.contains(&block.lane) && is_chosen(block, entry)
+            };
+            match self.dequeue(is_next, follow) {
+                // A fence cannot be made until a capture has ended; other memory may do.
+                Err(BackendError::Capturing) => captured.push(home),
+                block => {
+                    return Ok(block?.inspect(|it| self.recycle(it, taker.index, false)).is_some());
+                }
+            }
         }
     }
 
@@ -218,7 +237,7 @@ impl<B: Backend> Core<B> {
                         && block.tag.side() == want.side as usize
                         && (block.lane == taker.index || entry.is_abandoned())
                 };
-                let recycled = self.recycle_behind_wait(is_useful)?;
+                let recycled = self.recycle_behind_wait(taker, is_useful)?;
                 let abandoned = self.givers(taker, LaneEntry::is_abandoned);
                 abandoned.first().map_or(Ok(false), |giver| self.adopt(giver, taker))? || recycled
             };
@@ -262,7 +281,7 @@ impl<B: Backend> Core<B> {
             block.fences.iter().try_for_each(|(_, fence)| self.source.backend.wait(fence))
         };
         let block = self.dequeue(|block, _| block.returns, wait)?;
-        Ok(block.inspect(|block| self.recycle(block, true)).is_some())
+        Ok(block.inspect(|block| self.recycle(block, block.lane, true)).is_some())
     }
 }
 

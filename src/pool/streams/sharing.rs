@@ -101,7 +101,7 @@ impl<B: Backend> Core<B> {
 
     /// Makes all freed memory `taker`'s, apart from that of graphs.
     pub fn gather(&self, taker: &Lane<B>) -> Result<(), BackendError> {
-        while self.recycle_behind_wait(|_, _| true)? {}
+        while self.recycle_behind_wait(taker, |_, _| true)? {}
         self.givers(taker, |_| true).iter().try_for_each(|giver| self.adopt(giver, taker).map(drop))
     }
 

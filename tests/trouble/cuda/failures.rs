@@ -72,7 +72,7 @@ fn a_sticky_error_poisons_the_pool_whichever_call_meets_it() {
             "read" => x.read_to_vec().err(),
             "trim" => pool.trim().err(),
             "kernel" => OnStream::read(&x, &side).err(),
-            "lend" => x.with_cuda_slice(|_| ()).err(),
+            "lend" => lent(&x, |_| ()).err(),
             // SAFETY: nothing is captured.
             "capture" => unsafe { pool.capture(|_| Ok::<_, Error>(())) }.err(),
             // SAFETY: nothing is borrowed.

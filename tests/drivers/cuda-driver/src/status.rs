@@ -23,6 +23,7 @@ impl Code {
     pub const NOT_READY: Self = Self(600);
     pub const PEER_ACCESS_ALREADY_ENABLED: Self = Self(704);
     pub const CONTEXT_IS_DESTROYED: Self = Self(709);
+    pub const NOT_PERMITTED: Self = Self(800);
     pub const NOT_SUPPORTED: Self = Self(801);
     pub const CAPTURE_UNSUPPORTED: Self = Self(900);
     pub const CAPTURE_INVALIDATED: Self = Self(901);

@@ -88,6 +88,14 @@ extern "C" fn cuDevicePrimaryCtxRelease_v2(device: i32) -> Code {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuDevicePrimaryCtxGetState(device: i32, flags: Out<u32>, active: Out<i32>) -> Code {
+    answer("cuDevicePrimaryCtxGetState", active, |driver| {
+        non_null(flags)?.write(0);
+        driver.is_context_running(device).map(i32::from)
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuCtxGetCurrent(context: Out<usize>) -> Code {
     answer("cuCtxGetCurrent", context, |driver| Ok(driver.current_context()))
 }

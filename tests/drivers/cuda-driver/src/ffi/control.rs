@@ -5,7 +5,7 @@
 use std::ffi::{c_char, c_void};
 use std::panic::catch_unwind;
 
-use super::{driver, text, unsupervised};
+use super::{driver, run_destructors, take_leaks, text, unsupervised};
 use crate::model::{Driver, MAX_DEVICES};
 use crate::status::Code;
 
@@ -22,6 +22,7 @@ fn run_work(run: fn(&mut Driver)) {
     if catch_unwind(|| run(&mut driver())).is_err() {
         driver().violations.push("the stand-in panicked while running pending work".to_owned());
     }
+    run_destructors(driver());
 }
 
 #[unsafe(no_mangle)]
@@ -132,7 +133,7 @@ unsafe extern "C" fn standInTakeViolations(sink: *mut c_void, receive: Receiver)
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn standInTakeLeaks(sink: *mut c_void, receive: Receiver) {
-    let leaks = driver().take_leaks();
+    let leaks = take_leaks();
     for line in leaks {
         // SAFETY: the harness pairs `receive` with its sink, and the line outlives the call.
         unsafe { receive(sink, line.as_ptr(), line.len()) };

@@ -1,7 +1,7 @@
 //! Entry points for stream capture and graphs.
 
 use super::{Out, answer, call, non_null};
-use crate::status::Code;
+use crate::status::{Code, require};
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamBeginCapture_v2(stream: usize, mode: u32) -> Code {
@@ -21,6 +21,48 @@ extern "C" fn cuStreamEndCapture(stream: usize, graph: Out<usize>) -> Code {
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamIsCapturing(stream: usize, status: Out<u32>) -> Code {
     answer("cuStreamIsCapturing", status, |driver| Ok(driver.capture_status(stream)? as u32))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamGetCaptureInfo_v2(
+    stream: usize,
+    status: Out<u32>,
+    id: Out<usize>,
+    graph: Out<usize>,
+    dependencies: usize,
+    dependency_count: usize,
+) -> Code {
+    answer("cuStreamGetCaptureInfo", status, |driver| {
+        require!(dependencies | dependency_count == 0, "the stand-in does not list dependencies");
+        let (status, capture) = driver.capture_info(stream)?;
+        [id, graph].into_iter().flatten().for_each(|out| _ = out.write(capture));
+        Ok(status as u32)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuUserObjectCreate(
+    object: Out<usize>,
+    data: usize,
+    destroy: Option<unsafe extern "C" fn(usize)>,
+    count: u32,
+    flags: u32,
+) -> Code {
+    answer("cuUserObjectCreate", object, |driver| {
+        let destroy = non_null(destroy)?;
+        // SAFETY: the caller's destructor may be called once with its data, on any thread.
+        driver.create_user_object(Box::new(move || unsafe { destroy(data) }), count, flags)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuUserObjectRelease(object: usize, count: u32) -> Code {
+    call("cuUserObjectRelease", |driver| driver.release_user_object(object, count))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuGraphRetainUserObject(graph: usize, object: usize, count: u32, flags: u32) -> Code {
+    call("cuGraphRetainUserObject", |driver| driver.retain_in_graph(graph, object, count, flags))
 }
 
 #[unsafe(no_mangle)]

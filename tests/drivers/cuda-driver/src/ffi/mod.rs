@@ -17,6 +17,7 @@ use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use crate::model::{Driver, next_serial};
 use crate::status::{Code, Outcome, misuse};
@@ -44,6 +45,9 @@ fn call(name: &'static str, body: impl FnOnce(&mut Driver) -> Outcome) -> Code {
     let known_violations = driver.violations.len();
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         driver.enter(name, thread_serial())?;
+        if IS_IN_DESTRUCTOR.get() {
+            return Err(misuse(Code::NOT_PERMITTED, "a user object's destructor may make no call"));
+        }
         body(&mut driver)
     }));
     let code = match outcome.unwrap_or_else(|_| Err(misuse(Code::UNKNOWN, "the stand-in panicked")))
@@ -57,7 +61,32 @@ fn call(name: &'static str, body: impl FnOnce(&mut Driver) -> Outcome) -> Code {
         }
     };
     unsupervised::after_call(&driver.violations[known_violations..]);
+    run_destructors(driver);
     code
+}
+
+thread_local!(static IS_IN_DESTRUCTOR: Cell<bool> = const { Cell::new(false) });
+
+/// Runs the destructors of the user objects that have lost their last reference, with the lock open.
+fn run_destructors(mut driver: MutexGuard<'_, Driver>) {
+    let due = driver.due_destructors();
+    drop(driver);
+    let was_in_one = IS_IN_DESTRUCTOR.replace(true);
+    due.into_iter().for_each(|destructor| destructor());
+    IS_IN_DESTRUCTOR.set(was_in_one);
+}
+
+/// Everything that has not been given back. A destructor may make no call and a capturing stream
+/// cannot be waited for, so after a capture other threads get a moment to finish giving things back.
+fn take_leaks() -> Vec<String> {
+    let deadline = Instant::now() + Duration::from_secs(1);
+    while Instant::now() < deadline && {
+        let driver = driver();
+        driver.has_captured && driver.has_live_objects()
+    } {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    driver().take_leaks()
 }
 
 /// Serves a call that has one result.

@@ -27,11 +27,10 @@ extern "C" fn check_at_exit() {
     if HAS_HARNESS.load(Ordering::Relaxed) {
         return;
     }
-    let mut driver = super::driver();
     let leaks_allowed = std::env::var_os("STAND_IN_ALLOW_LEAKS").is_some_and(|value| value == "1");
-    let leaks = if leaks_allowed { Vec::new() } else { driver.take_leaks() };
+    let leaks = if leaks_allowed { Vec::new() } else { super::take_leaks() };
     print("leak", &leaks);
-    if !leaks.is_empty() || !driver.violations.is_empty() {
+    if !leaks.is_empty() || !super::driver().violations.is_empty() {
         // SAFETY: a null stream flushes them all, and `_exit` may be called from an exit handler.
         unsafe {
             libc::fflush(std::ptr::null_mut());

@@ -83,6 +83,7 @@ impl Driver {
         let (thread, nodes) = (self.thread, Vec::new());
         let capture = Capture { origin: queue, thread, mode, invalidated: false, members, nodes };
         self.captures.insert(next_serial(), capture);
+        self.has_captured = true;
         Ok(())
     }
 
@@ -110,7 +111,9 @@ impl Driver {
             let what = format!("stream {fork} was forked and not joined back to {name}");
             return Err(misuse(Code::CAPTURE_UNJOINED, what));
         }
-        Ok(self.create_graph(capture.nodes))
+        // A capture's id doubles as the handle of its graph.
+        self.graphs.insert(id, capture.nodes.into());
+        Ok(id)
     }
 
     pub fn capture_status(&mut self, stream: usize) -> Outcome<CaptureStatus> {
@@ -124,6 +127,13 @@ impl Driver {
             Some(id) if self.capture(id).invalidated => CaptureStatus::Invalidated,
             Some(_) => CaptureStatus::Active,
         })
+    }
+
+    /// The status, and the id of a capture that is still valid, or else 0.
+    pub fn capture_info(&mut self, stream: usize) -> Outcome<(CaptureStatus, usize)> {
+        let (status, queue) = (self.capture_status(stream)?, self.queue_without_context(stream)?);
+        let id = self.capture_of(queue).filter(|_| matches!(status, CaptureStatus::Active));
+        Ok((status, id.unwrap_or(0)))
     }
 
     /// Draws a stream into capture `id`, after `nodes`.

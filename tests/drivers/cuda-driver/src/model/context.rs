@@ -6,13 +6,23 @@ use super::timeline::Clock;
 use super::{Driver, MAX_DEVICES, next_serial};
 use crate::status::{Code, Outcome, misuse, require};
 
-/// A device's primary context keeps its handle through a reset, as on a real driver.
-const FIRST_CONTEXT_HANDLE: usize = 0xC0C0_0000;
+/// The handle of device 0's primary context, which it keeps through a restart, as on a real driver.
+///
+/// Each fresh stand-in has other handles, so that what an earlier test has leaked belongs to no context.
+pub struct FirstContext(usize);
 
-fn device_of(context: usize) -> Outcome<usize> {
-    match context.wrapping_sub(FIRST_CONTEXT_HANDLE) {
-        device @ ..MAX_DEVICES => Ok(device),
-        _ => Err(misuse(Code::INVALID_CONTEXT, format!("{context:#x} is not a context"))),
+impl Default for FirstContext {
+    fn default() -> Self {
+        Self(0xC0C0_0000 + next_serial() * MAX_DEVICES)
+    }
+}
+
+impl FirstContext {
+    fn device_of(&self, context: usize) -> Outcome<usize> {
+        match context.wrapping_sub(self.0) {
+            device @ ..MAX_DEVICES => Ok(device),
+            _ => Err(misuse(Code::INVALID_CONTEXT, format!("{context:#x} is not a context"))),
+        }
     }
 }
 
@@ -24,7 +34,7 @@ impl Driver {
     pub fn retain_context(&mut self, ordinal: i32) -> Outcome<usize> {
         let device = self.devices.index(ordinal)?;
         self.devices.list[device].retains.push(next_serial());
-        Ok(FIRST_CONTEXT_HANDLE + device)
+        Ok(self.first_context.0 + device)
     }
 
     pub fn release_context(&mut self, ordinal: i32) -> Outcome {
@@ -41,6 +51,10 @@ impl Driver {
         Ok(())
     }
 
+    pub fn is_context_running(&self, ordinal: i32) -> Outcome<bool> {
+        Ok(!self.devices.list[self.devices.index(ordinal)?].retains.is_empty())
+    }
+
     /// Null when the thread has none.
     pub fn current_context(&self) -> usize {
         self.context_stacks.get(&self.thread).and_then(|stack| stack.last().copied()).unwrap_or(0)
@@ -48,7 +62,7 @@ impl Driver {
 
     pub fn set_context(&mut self, context: usize) -> Outcome {
         if context != 0 {
-            device_of(context)?;
+            self.first_context.device_of(context)?;
         }
         let stack = self.context_stack();
         stack.pop();
@@ -57,7 +71,7 @@ impl Driver {
     }
 
     pub fn push_context(&mut self, context: usize) -> Outcome {
-        device_of(context)?;
+        self.first_context.device_of(context)?;
         self.context_stack().push(context);
         Ok(())
     }
@@ -101,7 +115,7 @@ impl Driver {
     }
 
     pub(super) fn live_context(&self, context: usize) -> Outcome<usize> {
-        let device = device_of(context)?;
+        let device = self.first_context.device_of(context)?;
         if self.devices.list[device].retains.is_empty() {
             let what = format!("the context of device {device} was destroyed");
             return Err(misuse(Code::CONTEXT_IS_DESTROYED, what));

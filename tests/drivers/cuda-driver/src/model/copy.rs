@@ -43,6 +43,8 @@ impl Driver {
         len: usize,
         stream: usize,
     ) -> Outcome {
+        let queue = self.queue(stream)?;
+        self.forbid_in_capture(queue, Code::CAPTURE_UNSUPPORTED, "cannot copy between contexts")?;
         for (address, context) in [to, from] {
             let device = self.live_context(context)?;
             require!(

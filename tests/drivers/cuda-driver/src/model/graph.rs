@@ -41,12 +41,6 @@ pub struct Executable {
 }
 
 impl Driver {
-    pub(super) fn create_graph(&mut self, nodes: Vec<Node>) -> usize {
-        let handle = next_serial();
-        self.graphs.insert(handle, nodes.into());
-        handle
-    }
-
     /// Needs no current context, and cudarc binds none.
     pub fn destroy_graph(&mut self, graph: usize) -> Outcome {
         self.graph(graph)?;
@@ -56,7 +50,7 @@ impl Driver {
 
     pub fn instantiate(&mut self, graph: usize, flags: u64) -> Outcome<usize> {
         let device = self.current_device()?;
-        let graph = self.graph(graph)?;
+        let (source, graph) = (graph, self.graph(graph)?);
         require!(
             matches!(flags & !NODE_PRIORITY, 0 | AUTO_FREE | DEVICE_LAUNCH),
             "flags {flags:#x} are not valid for instantiation"
@@ -67,6 +61,7 @@ impl Driver {
             branches.entry(node.stream).or_insert_with(open);
         }
         let (handle, launched) = (next_serial(), Clock::default());
+        self.user_objects.share(source, handle);
         self.executables.insert(handle, Executable { device, graph, branches, launched });
         Ok(handle)
     }
@@ -112,6 +107,7 @@ impl Driver {
         let mut end = start;
         ends.iter().for_each(|clock| end.join(clock));
         self.timeline.wait(queue, &end);
+        self.user_objects.note_launch(handle, &end);
         self.executable(handle)?.launched = self.timeline.mark(queue);
         Ok(())
     }

@@ -28,6 +28,7 @@ pub struct Plan {
 
 pub static KERNELS: &[Kernel] = &[
     Kernel { name: "saxpy", parameters: &[4, 8, 8, 4], plan: saxpy },
+    Kernel { name: "spin", parameters: &[8], plan: spin },
     Kernel { name: "sgemm", parameters: &[4, 4, 4, 4, 4, 4, 8, 4, 8, 4, 4, 8, 4], plan: sgemm },
 ];
 
@@ -48,6 +49,11 @@ fn saxpy(raw: &[u64]) -> Outcome<Plan> {
         x.iter().zip(y).map(|(&x, &y)| float(a).mul_add(x, y)).collect()
     });
     Ok(Plan { reads: vec![x, y], writes: vec![y], compute })
+}
+
+/// `spin(uint64_t nanoseconds)`: takes time on a GPU, and touches no memory.
+fn spin(_: &[u64]) -> Outcome<Plan> {
+    Ok(Plan { reads: Vec::new(), writes: Vec::new(), compute: Box::new(|_| Vec::new()) })
 }
 
 /// `cublasSgemm` without its handle and with scalars by value: `C = alpha * A * B + beta * C`.

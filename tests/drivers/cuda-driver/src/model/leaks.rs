@@ -27,6 +27,11 @@ impl Driver {
         leaks
     }
 
+    /// Whether anything is alive that has not been reported.
+    pub fn has_live_objects(&self) -> bool {
+        self.unreported().next().is_some()
+    }
+
     /// Cleans up as a real driver does at the last release, but remembers what it found.
     pub(super) fn destroy_context_resources(&mut self, device: usize) {
         let owned = self.unreported().filter(|object| object.context == Some(device));
@@ -90,6 +95,9 @@ impl Driver {
         }
         for &handle in self.graphs.keys() {
             add(handle, None, format!("graph {handle:#x}"));
+        }
+        for &handle in self.user_objects.owned.keys() {
+            add(handle, None, format!("user object {handle:#x}"));
         }
         for (&handle, executable) in &self.executables {
             add(handle, Some(executable.device), format!("executable graph {handle:#x}"));

@@ -19,6 +19,7 @@ mod range_map;
 mod storage;
 mod stream;
 mod timeline;
+mod user_object;
 mod vmm;
 
 use std::collections::{BTreeMap, HashMap};
@@ -45,6 +46,7 @@ pub struct Driver {
 
     initialized: bool,
     pub devices: device::Devices,
+    first_context: context::FirstContext,
     context_stacks: HashMap<usize, Vec<usize>>,
 
     pub timeline: timeline::Timeline,
@@ -59,6 +61,9 @@ pub struct Driver {
     capture_modes: BTreeMap<usize, capture_rules::CaptureMode>,
     graphs: BTreeMap<usize, graph::Graph>,
     executables: BTreeMap<usize, graph::Executable>,
+    user_objects: user_object::UserObjects,
+    /// Whether any capture has begun.
+    pub has_captured: bool,
 
     regions: BTreeMap<usize, access::Region>,
     reservations: BTreeMap<usize, vmm::Reservation>,

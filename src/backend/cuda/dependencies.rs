@@ -1,6 +1,6 @@
 //! The work on other streams that a graph's next launch has to follow.
 
-use super::{fence::End, queue::CudaQueue, stream::Stream};
+use super::{marker::Marker, queue::CudaQueue, stream::Stream};
 use crate::{
     backend::{BackendError, Keeper},
     sync::Mutex,
@@ -13,7 +13,7 @@ use std::sync::{
 /// A graph has one for the buffers that it uses. A graph pool has one for its own buffers, whose
 /// blocks any of its graphs may write as scratch.
 #[derive(Debug, Default)]
-pub struct Forerunners(Mutex<Vec<(Arc<End>, Until)>>);
+pub struct Dependencies(Mutex<Vec<(Arc<Marker>, Until)>>);
 
 /// How long launches go on following an end.
 #[derive(Debug)]
@@ -24,28 +24,28 @@ enum Until {
     Forever,
 }
 
-impl Forerunners {
-    fn add(&self, end: &Arc<End>, until: Until) {
+impl Dependencies {
+    fn add(&self, end: &Arc<Marker>, until: Until) {
         let mut list = self.0.lock();
         if !list.iter().any(|(known, _)| Arc::ptr_eq(known, end)) {
             list.push((Arc::clone(end), until));
         }
     }
 
-    pub fn add_use(&self, end: &Arc<End>) {
+    pub fn add_use(&self, end: &Arc<Marker>) {
         self.add(end, Until::NextLaunch);
     }
 
-    pub fn add_graph(&self, end: &Arc<End>, keeper: &Weak<Keeper>) {
+    pub fn add_graph(&self, end: &Arc<Marker>, keeper: &Weak<Keeper>) {
         self.add(end, Until::GraphIsGone(Weak::clone(keeper)));
     }
 
     /// For a home stream, whose uses are not noted one by one.
     pub fn add_stream(&self, queue: &CudaQueue) {
-        let is_it = |(end, until): &(Arc<End>, Until)| matches!((&**end, until), (End::Within(it), Until::Forever) if it.stream == queue.stream);
+        let is_it = |(end, until): &(Arc<Marker>, Until)| matches!((&**end, until), (Marker::Stream(it), Until::Forever) if it.stream == queue.stream);
         let mut list = self.0.lock();
         if !list.iter().any(is_it) {
-            list.push((Arc::new(End::Within(queue.clone())), Until::Forever));
+            list.push((Arc::new(Marker::Stream(queue.clone())), Until::Forever));
         }
     }
 

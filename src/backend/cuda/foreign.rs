@@ -1,0 +1,179 @@
+//! Graphs that other code captures, and the buffers that they keep.
+//!
+//! Such a graph gets a user object when a buffer is first used in it. The driver destroys that once the
+//! graph, its executable forms and their launches are all gone, but allows no driver call then. So the
+//! buffers go to their pool's [`Inbox`], and the pool frees them in its next slow call.
+
+use super::{
+    capture::Capture,
+    context::Context,
+    driver::{call, output, release},
+    event::EventCache,
+    queue::{self, CudaQueue},
+    stream::Stream,
+};
+use crate::{
+    backend::{BackendError, Keeper},
+    sync::Mutex,
+};
+use cudarc::driver::{CudaStream, sys};
+use std::{
+    collections::BTreeMap,
+    ffi::c_void,
+    sync::{
+        self, Arc, MutexGuard, PoisonError, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+/// Holds nothing whose drop calls the driver, since the user object may drop it.
+#[derive(Debug)]
+pub struct ForeignGraph {
+    id: u64,
+    /// The streams in its capture that could be asked about. It is most likely launched on one of them.
+    streams: Vec<(Stream, Weak<CudaStream>)>,
+    /// One keeper for each pool, or `None` once the graph is gone.
+    keepers: Mutex<Option<Keepers>>,
+}
+
+type Keepers = Vec<(Arc<Inbox>, Arc<Keeper>)>;
+
+/// By the ids of their captures.
+fn live() -> MutexGuard<'static, BTreeMap<u64, Arc<ForeignGraph>>> {
+    static LIVE: sync::Mutex<BTreeMap<u64, Arc<ForeignGraph>>> = sync::Mutex::new(BTreeMap::new());
+    LIVE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Whether a graph exists of which no stream can tell that its capture has ended.
+pub fn is_any_out_of_sight() -> bool {
+    live().values().any(|graph| graph.streams.is_empty())
+}
+
+impl ForeignGraph {
+    /// # Safety
+    ///
+    /// `graph` is that of the running capture `id`, in the context of `events`.
+    pub unsafe fn of(
+        id: u64,
+        graph: sys::CUgraph,
+        events: &Arc<EventCache>,
+    ) -> Result<Arc<Self>, BackendError> {
+        // A thread must not use the graph before it has its user object. The list cannot stay locked
+        // instead: the driver may be destroying another graph's object, which waits for the list.
+        static ATTACHING: sync::Mutex<()> = sync::Mutex::new(());
+        let _attaching = ATTACHING.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(known) = live().get(&id) {
+            return Ok(Arc::clone(known));
+        }
+        let is_in_it = |queue: &CudaQueue| {
+            Capture::of(queue.stream).is_ok_and(|it| it.is_some_and(|capture| capture.id == id))
+        };
+        let streams = CudaQueue::all_known(events).into_iter().filter(is_in_it);
+        let streams = streams.map(|queue| (queue.stream, queue::owner_of(queue.stream))).collect();
+        let made = Arc::new(Self { id, streams, keepers: Mutex::new(Some(Vec::new())) });
+        live().insert(id, Arc::clone(&made));
+        // SAFETY: the caller gives a live graph.
+        let attached = Context::of(&events.context).run(|| unsafe { made.attach_to(graph) });
+        attached.inspect_err(|_| made.end()).map(|()| made)
+    }
+
+    /// # Safety
+    ///
+    /// `graph` is alive.
+    unsafe fn attach_to(self: &Arc<Self>, graph: sys::CUgraph) -> Result<(), BackendError> {
+        const NO_DESTRUCTOR_SYNC: u32 = 1;
+        const MOVE: u32 = 1;
+
+        unsafe extern "C" fn destroy(data: *mut c_void) {
+            // SAFETY: this is the reference that `attach_to` gave away, and the driver calls this once.
+            unsafe { Arc::from_raw(data.cast_const().cast::<ForeignGraph>()) }.end();
+        }
+
+        let data = Arc::into_raw(Arc::clone(self));
+        // SAFETY: the object owns `data` once it exists, and the graph owns the object once it has
+        // retained it. Until then each is released here.
+        unsafe {
+            let pointer = data.cast_mut().cast();
+            let create = |made| {
+                call!(cuUserObjectCreate(made, pointer, Some(destroy), 1, NO_DESTRUCTOR_SYNC))
+            };
+            let object = output(create).inspect_err(|_| drop(Arc::from_raw(data)))?;
+            call!(cuGraphRetainUserObject(graph, object, 1, MOVE))
+                .inspect_err(|_| release(|| call!(cuUserObjectRelease(object, 1))))
+        }
+    }
+
+    /// Makes no driver call.
+    fn end(&self) {
+        let mut live = live();
+        // After a failure to attach, the capture may have been given another.
+        if live.get(&self.id).is_some_and(|it| std::ptr::eq(&**it, self)) {
+            live.remove(&self.id);
+        }
+        drop(live);
+        let keepers = self.keepers.lock().take();
+        keepers.into_iter().flatten().for_each(|(inbox, keeper)| inbox.deliver(keeper));
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.keepers.lock().is_none()
+    }
+
+    /// Those of its capture's streams that are still there. `events` is of its context.
+    pub fn streams(&self, events: &Arc<EventCache>) -> Vec<CudaQueue> {
+        let queue = |(stream, owner): &(Stream, Weak<_>)| match stream.was_created() {
+            true => owner.upgrade().map(CudaQueue::from),
+            false => Some(CudaQueue::built_in(*stream, events)),
+        };
+        self.streams.iter().filter_map(queue).collect()
+    }
+
+    /// What keeps the dropped buffers of the pool that has `inbox`, unless the graph is gone.
+    pub fn keeper(&self, inbox: &Arc<Inbox>) -> Option<Arc<Keeper>> {
+        let mut keepers = self.keepers.lock();
+        let keepers = keepers.as_mut()?;
+        let at = keepers.iter().position(|(it, _)| Arc::ptr_eq(it, inbox)).unwrap_or_else(|| {
+            keepers.push((Arc::clone(inbox), Arc::default()));
+            keepers.len() - 1
+        });
+        Some(Arc::clone(&keepers[at].1))
+    }
+}
+
+/// One pool's buffers that graphs have let go of.
+#[derive(Debug)]
+pub struct Inbox {
+    /// `None` once the pool has no handle, and so makes no more calls.
+    keepers: Mutex<Option<Vec<Arc<Keeper>>>>,
+    has_any: AtomicBool,
+}
+
+impl Default for Inbox {
+    fn default() -> Self {
+        Self { keepers: Mutex::new(Some(Vec::new())), has_any: AtomicBool::new(false) }
+    }
+}
+
+impl Inbox {
+    fn deliver(&self, keeper: Arc<Keeper>) {
+        match &mut *self.keepers.lock() {
+            Some(keepers) => {
+                keepers.push(keeper);
+                self.has_any.store(true, Ordering::Release);
+            }
+            None => crate::sync::drop_on_thread(keeper, |_| true),
+        }
+    }
+
+    /// Frees what has arrived. After the `is_last` call, a thread frees whatever arrives.
+    pub fn empty(&self, is_last: bool) {
+        if is_last || self.has_any.load(Ordering::Acquire) {
+            let mut keepers = self.keepers.lock();
+            self.has_any.store(false, Ordering::Relaxed);
+            let arrived =
+                if is_last { keepers.take() } else { keepers.as_mut().map(std::mem::take) };
+            drop(keepers);
+            drop(arrived);
+        }
+    }
+}

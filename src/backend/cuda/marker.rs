@@ -1,0 +1,59 @@
+//! Where the latest use of a buffer on some stream ends.
+
+use super::{
+    event::{Event, RawEvent},
+    guard::GuardEvent,
+    queue::CudaQueue,
+    stream::Stream,
+    tail::Tail,
+};
+use crate::backend::BackendError;
+use std::sync::Arc;
+
+#[derive(Debug)]
+pub enum Marker {
+    /// An event that we record after each use.
+    Own(Event),
+    /// One that cudarc's guard records after each use.
+    Guard(GuardEvent),
+    /// One that cudarc records after each launch on the stream, whichever buffers it uses.
+    Tail(Arc<Tail>),
+    /// Somewhere in this stream's work so far, which is marked only when somebody needs to know.
+    Stream(CudaQueue),
+}
+
+impl Marker {
+    /// Runs `work` on an event that is at or after the marker.
+    pub fn with_event<T>(
+        &self,
+        work: impl FnOnce(RawEvent) -> Result<T, BackendError>,
+    ) -> Result<T, BackendError> {
+        match self {
+            Self::Own(event) => work(**event),
+            Self::Guard(event) => work(event.event()?),
+            Self::Tail(tail) => work(tail.end),
+            Self::Stream(queue) => work(*queue.mark()?),
+        }
+    }
+
+    /// Makes later work on `stream` follow it. The marker is not one of a capture.
+    pub fn precede(&self, stream: Stream) -> Result<(), BackendError> {
+        match self {
+            Self::Stream(queue) => queue.precede(stream),
+            _ => self.with_event(|event| stream.follow_event(event)),
+        }
+    }
+
+    /// Moves it past the work now on `stream`.
+    pub fn record(&self, stream: Stream) -> Result<(), BackendError> {
+        match self {
+            Self::Stream(_) => Ok(()),
+            _ => self.with_event(|event| event.record_on(stream)),
+        }
+    }
+
+    /// The same outside a capture, where the host waits if the record fails.
+    pub fn advance(&self, stream: Stream) -> Result<(), BackendError> {
+        self.record(stream).or_else(|_| stream.drain())
+    }
+}

@@ -1,0 +1,144 @@
+//! The end of the latest launch on a stream that cudarc only lends.
+//!
+//! A kernel argument runs no code after the launch, and the stream may be destroyed right then. But
+//! cudarc records an event after each launch that reads one of its own slices. So the first pooled
+//! argument of a launch is passed as a view of a placeholder slice, which starts at address 0 and owns
+//! no memory. That slice's event then serves all the launch's buffers.
+
+use super::{
+    context::{Borrowed, KeepCurrent},
+    driver::failure,
+    event::{Event, EventCache, RawEvent},
+    queue,
+    stream::{Proxy, Stream},
+};
+use crate::{backend::BackendError, sync::Mutex};
+use cudarc::driver::{
+    CudaEvent, CudaSlice, CudaStream, CudaView, DevicePtr, DevicePtrMut, SyncOnDrop, sys,
+};
+use hashbrown::HashMap;
+use std::sync::{Arc, Weak};
+
+/// A `CudaSlice` over memory that it does not own, and the events that cudarc keeps for it.
+#[derive(Debug)]
+pub struct Wrapped<T> {
+    /// Dropping it would have the driver free the memory.
+    pub slice: CudaSlice<T>,
+    /// The read and the write event, if its context tracks events.
+    pub events: Option<[RawEvent; 2]>,
+}
+
+impl<T> Wrapped<T> {
+    /// Leaves the stream's context current, and takes any error that is stored in it.
+    ///
+    /// # Safety
+    ///
+    /// The slice is leaked rather than dropped, and is used only where the memory is valid.
+    pub unsafe fn new(
+        stream: &Arc<CudaStream>,
+        address: usize,
+        len: usize,
+    ) -> Result<Self, BackendError> {
+        fn event_of(mut guard: SyncOnDrop<'_>) -> Option<RawEvent> {
+            let SyncOnDrop::Record(target) = &mut guard else { return None };
+            target.take().map(|(event, _): (&CudaEvent, _)| RawEvent::of(event))
+        }
+        // cudarc panics if it cannot make the slice's events, as on a lost device.
+        if stream.context().is_event_tracking() {
+            stream.context().new_event(None).map_err(|error| failure("cuEventCreate", error))?;
+        }
+        // SAFETY: the caller neither drops the slice nor reaches invalid memory through it.
+        let mut slice = unsafe { stream.upgrade_device_ptr(address as u64, len) };
+        let read = event_of(slice.device_ptr(stream).1);
+        let write = event_of(slice.device_ptr_mut(stream).1);
+        Ok(Self { slice, events: read.zip(write).map(Into::into) })
+    }
+}
+
+#[derive(Debug)]
+pub struct Tail {
+    /// `None` only in the drop.
+    placeholder: Option<CudaSlice<u8>>,
+    /// What cudarc records after a launch.
+    pub end: RawEvent,
+    /// What cudarc waits for before a launch. It is never recorded.
+    pub unrecorded: sys::CUevent,
+    owner: Weak<CudaStream>,
+    proxy: Mutex<Option<Proxy>>,
+    /// The placeholder's own wrapper of the context, which always gives its slices events.
+    _context: Borrowed,
+    events: Arc<EventCache>,
+}
+
+// SAFETY: `unrecorded` is only compared, and the other fields are `Send` and `Sync`.
+unsafe impl Send for Tail {}
+// SAFETY: as above.
+unsafe impl Sync for Tail {}
+
+impl Tail {
+    /// `events` is of the stream's context.
+    pub fn new(stream: Stream, events: Arc<EventCache>) -> Result<Self, BackendError> {
+        // SAFETY: `events` keeps the context, and is dropped last.
+        let context = unsafe { Borrowed::beside(&events.context) }?;
+        let _callers_context = KeepCurrent::new();
+        // SAFETY: the drop leaks it, and its views are empty and only pass an address to a kernel.
+        let wrapped = unsafe { Wrapped::new(&context.default_stream(), 0, usize::MAX) }?;
+        let [end, unrecorded] = wrapped.events.expect("a new wrapper tracks events");
+        Ok(Self {
+            placeholder: Some(wrapped.slice),
+            end,
+            unrecorded: unrecorded.handle,
+            owner: queue::owner_of(stream),
+            proxy: Mutex::default(),
+            _context: context,
+            events,
+        })
+    }
+
+    /// A kernel argument that passes `address`, and has cudarc record `end`.
+    pub fn argument(&self, address: usize) -> CudaView<'_, u8> {
+        self.placeholder.as_ref().expect("only the drop takes it").slice(address..address)
+    }
+
+    /// Comes before each launch on `stream`. An earlier stream may have had this handle, and the event
+    /// that stands for its work is about to be recorded over.
+    pub fn continue_on(&self, stream: Stream) -> Result<(), BackendError> {
+        if self.owner.strong_count() > 0 { Ok(()) } else { stream.wait_for(self.end) }
+    }
+
+    /// An event for the launches so far, which later ones do not move.
+    pub fn mark(&self) -> Result<Event, BackendError> {
+        let mut proxy = self.proxy.lock();
+        let stream = match &*proxy {
+            Some(proxy) => proxy.0,
+            None => proxy.insert(Proxy::new(self.end.context)?).0,
+        };
+        stream.context.run(|| stream.wait_for(self.end).and_then(|()| self.events.record(stream)))
+    }
+}
+
+impl Drop for Tail {
+    fn drop(&mut self) {
+        let _callers_context = KeepCurrent::new();
+        self.placeholder.take().map(CudaSlice::leak);
+    }
+}
+
+/// A backend's tails, one for each stream handle.
+#[derive(Debug, Default)]
+pub struct Tails(Mutex<HashMap<Stream, Arc<Tail>, ahash::RandomState>>);
+
+impl Tails {
+    pub fn of(&self, stream: Stream, events: &Arc<EventCache>) -> Result<Arc<Tail>, BackendError> {
+        let mut tails = self.0.lock();
+        if let Some(tail) = tails.get(&stream) {
+            return Ok(Arc::clone(tail));
+        }
+        if tails.len() == tails.capacity() && tails.len() > 64 {
+            tails.retain(|_, tail| Arc::strong_count(tail) > 1);
+        }
+        let tail = Arc::new(Tail::new(stream, Arc::clone(events))?);
+        tails.insert(stream, Arc::clone(&tail));
+        Ok(tail)
+    }
+}

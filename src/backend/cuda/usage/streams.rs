@@ -1,0 +1,121 @@
+//! The streams that a buffer has been used on, each with the end of its last use.
+
+use super::{Access, argument::Views};
+use crate::backend::{
+    BackendError,
+    cuda::{marker::Marker, queue, stream::Stream},
+};
+use cudarc::driver::CudaStream;
+use std::sync::{
+    Arc, OnceLock, Weak,
+    atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+};
+
+/// Past this many entries, the per-thread streams of further threads share one.
+const OWN_ENTRIES: usize = 8;
+
+/// The variants of [`Marker`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Own,
+    Guard,
+    Tail,
+    Stream,
+}
+
+#[derive(Debug)]
+pub struct StreamUse {
+    /// Only compared: a created stream may be gone, and another may have its handle.
+    pub stream: Stream,
+    kind: Kind,
+    /// Set for uses within captures, to the id of the latest.
+    capture: Option<AtomicU64>,
+    /// Before `marker`, whose tail they borrow.
+    pub views: Views,
+    pub marker: Arc<Marker>,
+    owner: Weak<CudaStream>,
+    has_written: AtomicBool,
+    next: OnceLock<Box<StreamUse>>,
+}
+
+impl StreamUse {
+    pub fn note(&self, access: Access) {
+        self.has_written.fetch_or(access == Access::Write, Relaxed);
+    }
+
+    /// Whether the marker may stand for work on an earlier stream that had this handle. It is about to
+    /// be recorded over, so the stream must follow it first. A tail sees to that once for each launch.
+    pub fn may_be_of_earlier_stream(&self) -> bool {
+        matches!(self.kind, Kind::Own | Kind::Guard)
+            && self.stream.was_created()
+            && self.owner.strong_count() == 0
+    }
+
+    /// Moves an entry for captures on to capture `id`. False if it is there already.
+    pub fn enter_capture(&self, id: u64) -> bool {
+        let is_new = self.capture.as_ref().is_some_and(|it| it.swap(id, Relaxed) != id);
+        if is_new {
+            self.has_written.store(false, Relaxed);
+        }
+        is_new
+    }
+}
+
+/// This list only grows, so cudarc's guards and launches can borrow from its entries.
+#[derive(Debug, Default)]
+pub struct StreamUses(OnceLock<Box<StreamUse>>);
+
+impl StreamUses {
+    fn iter(&self) -> impl Iterator<Item = &StreamUse> {
+        std::iter::successors(self.0.get(), |entry| entry.next.get()).map(|entry| &**entry)
+    }
+
+    /// Those that `access` must follow: within `capture`, or else outside all captures.
+    pub fn conflicting(
+        &self,
+        access: Access,
+        capture: Option<u64>,
+    ) -> impl Iterator<Item = &StreamUse> {
+        self.iter().filter(move |entry| {
+            entry.capture.as_ref().map(|it| it.load(Relaxed)) == capture
+                && (access == Access::Write || entry.has_written.load(Relaxed))
+        })
+    }
+
+    /// The entry for `stream` with that kind of marker, and whether `make` was needed to add it.
+    pub fn entry(
+        &self,
+        mut stream: Stream,
+        mut kind: Kind,
+        is_in_capture: bool,
+        make: impl Fn(Stream, Kind) -> Result<Marker, BackendError>,
+    ) -> Result<(&StreamUse, bool), BackendError> {
+        let mut slot = &self.0;
+        for entries in 0.. {
+            if entries == OWN_ENTRIES && stream.is_per_thread() && !is_in_capture {
+                (stream, kind) = (stream.legacy(), Kind::Stream);
+            }
+            let is_new = slot.get().is_none() && {
+                let entry = StreamUse {
+                    stream,
+                    kind,
+                    // No capture has this id.
+                    capture: is_in_capture.then(|| AtomicU64::new(u64::MAX)),
+                    views: Views::default(),
+                    marker: Arc::new(make(stream, kind)?),
+                    owner: queue::owner_of(stream),
+                    has_written: AtomicBool::new(false),
+                    next: OnceLock::new(),
+                };
+                slot.set(Box::new(entry)).is_ok()
+            };
+            let entry = slot.wait();
+            if (entry.stream, entry.kind, entry.capture.is_some()) == (stream, kind, is_in_capture)
+            {
+                return Ok((entry, is_new));
+            }
+            slot = &entry.next;
+        }
+        unreachable!("the list ends")
+    }
+}

@@ -1,0 +1,106 @@
+//! The safe forms of cudarc's copies out of a buffer, on any stream.
+
+use crate::{
+    Buffer, Error, Growable, Pod, SharedBuffer, View, ViewMut,
+    backend::{
+        Cuda,
+        cuda::{KeepCurrent, copies, failure},
+    },
+};
+use cudarc::driver::{CudaSlice, CudaStream, DevicePtrMut, DeviceRepr, DriverError, HostSlice};
+use std::sync::Arc;
+
+impl<T: Pod> View<'_, T, Cuda> {
+    fn check_room(self, room: usize) -> Result<(), Error> {
+        let (from, to) = (self.len(), room);
+        if from <= to { Ok(()) } else { Err(Error::LengthMismatch { from, to }) }
+    }
+
+    fn observe<R>(self, call: &'static str, outcome: Result<R, DriverError>) -> Result<R, Error> {
+        self.allocation.observe(outcome.map_err(|error| failure(call, error)))
+    }
+
+    /// Runs `work` as cudarc runs a copy, with the stream's context bound. An operand tells of its
+    /// failure by storing an error there.
+    fn as_cudarc(
+        self,
+        stream: &CudaStream,
+        work: impl FnOnce(&dyn Fn() -> Result<(), Error>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let _callers_context = KeepCurrent::new();
+        self.observe("CudaContext::bind_to_thread", stream.context().bind_to_thread())?;
+        let check = || self.observe("the copy's target", stream.context().check_err());
+        work(&check).and_then(|()| check())
+    }
+}
+
+macro_rules! copies {
+    ($($buffer:ty),+) => {$(
+        impl<T: Pod> $buffer {
+            /// cudarc's `memcpy_dtoh`: queues a copy on `stream` to the start of `target`, which is at
+            /// least as long. The rest of `target` stays as it is.
+            pub fn memcpy_dtoh(
+                &self,
+                stream: &CudaStream,
+                target: &mut (impl HostSlice<T> + ?Sized),
+            ) -> Result<(), Error> {
+                let source = self.as_view();
+                source.check_room(target.len())?;
+                let Some(span) = source.span() else { return Ok(()) };
+                source.as_cudarc(stream, |check| {
+                    // SAFETY: the slice goes only to a copy on `stream`, before its guard is dropped.
+                    let (target, _guard) = unsafe { target.stream_synced_mut_slice(stream) };
+                    check().and_then(|()| source.check_room(target.len()))?;
+                    let target = bytemuck::cast_slice_mut(&mut target[..source.len()]);
+                    // SAFETY: a view is initialised, the lengths are equal, and the guard keeps the
+                    // target for the copy as it would for cudarc's own.
+                    source.allocation.observe(unsafe { copies::copy_to_host(stream, target, span) })
+                })
+            }
+
+            /// cudarc's `clone_dtoh`: like [`read_to_vec`](Self::read_to_vec), on `stream`.
+            pub fn clone_dtoh(&self, stream: &CudaStream) -> Result<Vec<T>, Error> {
+                let (len, element_size) = (self.len(), size_of::<T>());
+                let mut values = bytemuck::allocation::try_zeroed_vec(len)
+                    .map_err(|()| Error::TooLarge { len, element_size })?;
+                let Some(span) = self.as_view().span() else { return Ok(values) };
+                let target = bytemuck::cast_slice_mut(&mut values);
+                // SAFETY: a view is initialised, and the lengths are equal.
+                self.allocation.observe(unsafe { copies::read(stream, span, target) })?;
+                Ok(values)
+            }
+
+            /// cudarc's `memcpy_dtod`: queues a copy on `stream` to the start of `target`, which is at
+            /// least as long, and is a buffer or a `CudaSlice` of that stream's device.
+            pub fn memcpy_dtod(
+                &self,
+                stream: &CudaStream,
+                target: &mut impl DevicePtrMut<T>,
+            ) -> Result<(), Error> {
+                let source = self.as_view();
+                source.check_room(target.len())?;
+                let Some(span) = source.span() else { return Ok(()) };
+                source.as_cudarc(stream, |check| {
+                    let (to, _guard) = target.device_ptr_mut(stream);
+                    check()?;
+                    // SAFETY: a view is initialised, and the target is exclusive and long enough.
+                    source.allocation.observe(unsafe { copies::copy_to_device(stream, to, span) })
+                })
+            }
+
+            /// cudarc's `clone_dtod`: a copy in a new `CudaSlice` of `stream`.
+            pub fn clone_dtod(&self, stream: &Arc<CudaStream>) -> Result<CudaSlice<T>, Error>
+            where
+                T: DeviceRepr,
+            {
+                let _callers_context = KeepCurrent::new();
+                // SAFETY: the slice is returned only if the copy that fills it has been queued.
+                let made = unsafe { stream.alloc(self.len()) };
+                let mut slice = self.as_view().observe("cuMemAllocAsync", made)?;
+                self.memcpy_dtod(stream, &mut slice).map(|()| slice)
+            }
+        }
+    )+};
+}
+
+copies!(Buffer<T, Cuda>, Growable<T, Cuda>, SharedBuffer<T, Cuda>, View<'_, T, Cuda>, ViewMut<'_, T, Cuda>);

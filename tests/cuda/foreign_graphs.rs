@@ -1,0 +1,279 @@
+//! Graphs that are captured with cudarc's own `begin_capture`.
+
+use crate::{graphs::*, rig::*};
+use cudarc::driver::{CudaGraph, CudaStream, sys};
+use device_buddy::{
+    Buffer, Pool, Steps,
+    backend::{Backend, Cuda},
+    workspace::{MemoryGroup, Slot},
+};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+fn captured(stream: &Arc<CudaStream>, record: impl FnOnce() -> Outcome) -> CudaGraph {
+    stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+    let recorded = record();
+    let graph = stream.end_capture(sys::CUgraphInstantiate_flags(0));
+    recorded.unwrap();
+    graph.unwrap().unwrap()
+}
+
+/// A real driver lets go of a graph's buffers on a thread of its own.
+#[track_caller]
+fn assert_soon_live<B: Backend>(pool: &Pool<B>, blocks: usize) {
+    let start = Instant::now();
+    while pool.stats().live_blocks != blocks && start.elapsed() < Duration::from_secs(5) {
+        thread::yield_now();
+    }
+    assert_eq!(pool.stats().live_blocks, blocks);
+}
+
+type Work = fn(&Arc<CudaStream>, &Saxpy, &Buffer<f32, Cuda>, &mut Buffer<f32, Cuda>) -> Outcome;
+
+/// Each way to make a zeroed `y` equal to `x`.
+const WAYS: [Work; 6] = [
+    |stream, saxpy, x, y| saxpy.add_plainly(stream, x, y),
+    |stream, saxpy, x, y| saxpy.add(stream, x.view(..)?, y.view_mut(..)?),
+    |stream, _, x, y| Ok(x.memcpy_dtod(stream, y)?),
+    |stream, _, x, y| Ok(stream.memcpy_dtod(&readable(x), y)?),
+    |stream, saxpy, x, y| {
+        let side = stream.fork()?;
+        saxpy.add_plainly(&side, x, y)?;
+        Ok(stream.join(&side)?)
+    },
+    |stream, _, x, y| {
+        let side = stream.fork()?;
+        side.memcpy_dtod(&readable(x), y)?;
+        Ok(stream.join(&side)?)
+    },
+];
+
+#[test]
+fn a_graph_keeps_its_buffers_until_its_launches_have_ended() {
+    for (work, is_at_home) in WAYS.into_iter().flat_map(|way| [(way, true), (way, false)]) {
+        with_each_stream(|stream| {
+            let context = stream.context();
+            let home = if is_at_home { stream.clone() } else { context.new_stream().unwrap() };
+            let (pool, saxpy) = (pool_on(&home), Saxpy::load(context));
+            let (x, mut y) = (filled(&pool, 1.0), filled(&pool, 0.0));
+            let graph = captured(stream, || work(stream, &saxpy, &x, &mut y).map(|()| drop(x)));
+            let mut later = vec![filled(&pool, 7.0)];
+            stall(stream);
+            graph.launch().unwrap();
+            assert_eq!(pool.stats().live_blocks, 3);
+            drop(graph);
+            later.push(filled(&pool, 7.0));
+
+            stream.synchronize().unwrap();
+            assert_all(&y, 1.0);
+            later.iter().for_each(|buffer| assert_all(buffer, 7.0));
+            drop((later, y));
+            assert_soon_live(&pool, 0);
+        });
+    }
+}
+
+#[test]
+fn a_graph_keeps_pinned_buffers_and_the_host_waits_for_its_launch() {
+    with_each_stream(|stream| {
+        let (pool, staging) = (pool_on(stream), pinned_pool());
+        let ones = staging.alloc_from_slice(&[1.0f32; LEN]).unwrap();
+        let (mut x, mut back) = (filled(&pool, 0.0), staging.alloc_zeroed::<f32>(LEN).unwrap());
+        let graph = captured(stream, || {
+            stream.memcpy_htod(&ones, &mut x)?;
+            Ok(x.memcpy_dtoh(stream, &mut back)?)
+        });
+        drop((ones, x));
+        let twos = staging.alloc_from_slice(&[2.0f32; LEN]).unwrap();
+        stall(stream);
+        graph.launch().unwrap();
+        assert_all(&back, 1.0);
+        drop((graph, back, twos));
+        assert_soon_live(&staging, 0);
+    });
+}
+
+#[test]
+fn a_use_elsewhere_follows_the_launches_on_a_pools_stream() {
+    with_each_stream(|stream| {
+        let pool = pool_on(&stream.context().new_stream().unwrap());
+        let (_holds_it, saxpy) = (pool.on_stream(stream).unwrap(), Saxpy::load(stream.context()));
+        let (x, mut y) = (filled(&pool, 1.0), filled(&pool, 0.0));
+        let graph = captured(stream, || saxpy.add_plainly(stream, &x, &mut y));
+        for sum in [1.0, 2.0] {
+            graph.launch().unwrap();
+            assert_all(&y, sum);
+        }
+    });
+}
+
+#[test]
+fn a_graph_keeps_a_lent_buffer_however_the_loan_and_the_capture_overlap() {
+    for (starts_within, ends_within) in [(true, true), (true, false), (false, true), (false, false)]
+    {
+        for is_tracking in [true, false] {
+            with_each_stream(|stream| {
+                // A capture cannot use a slice whose events were recorded before it.
+                let is_used = starts_within || !is_tracking;
+                if !is_tracking {
+                    // SAFETY: the slice is used on one stream.
+                    unsafe { stream.context().disable_event_tracking() };
+                }
+                let pool = pool_on(stream);
+                let (mut x, mut y) = (Some(filled(&pool, 1.0)), filled(&pool, 0.0));
+                // SAFETY: the slice ends in `take_back`, and is copied once, whole.
+                let mut lend = || x.take().map(|x| unsafe { x.lend() }.unwrap());
+                let mut loan = if starts_within { None } else { lend() };
+                let graph = captured(stream, || {
+                    loan = loan.take().or_else(&mut lend);
+                    match is_used {
+                        true => stream.memcpy_dtod(&loan.as_ref().unwrap().0, &mut y)?,
+                        false => stream.memset_zeros(&mut y)?,
+                    }
+                    loan.take_if(|_| ends_within)
+                        .map(|(slice, loan)| loan.take_back(slice).unwrap());
+                    Ok(())
+                });
+                loan.map(|(slice, loan)| loan.take_back(slice).unwrap());
+                let _later = filled(&pool, 7.0);
+                graph.launch().unwrap();
+                assert_all(&y, if is_used { 1.0 } else { 0.0 });
+            });
+        }
+    }
+}
+
+#[test]
+fn a_graph_keeps_a_slice_that_is_lent_off_the_captured_stream() {
+    with_each_stream(|stream| {
+        // SAFETY: the slice is used on one stream, after its buffer's work has ended.
+        unsafe { stream.context().disable_event_tracking() };
+        let (pool, elsewhere) = (pool_on(stream), pool_on(&stream.context().new_stream().unwrap()));
+        let mut seen = filled(&pool, 0.0);
+        let x = filled(&elsewhere, 1.0);
+        let (mut graph, ()) =
+            capture(&pool, |_| Ok(lent(&x, |slice| stream.memcpy_dtod(slice, &mut seen))??));
+        drop(x);
+        let _later = filled(&elsewhere, 7.0);
+        launch(&mut graph);
+        assert_all(&seen, 1.0);
+    });
+}
+
+#[test]
+fn a_pool_that_is_dropped_in_a_capture_leaves_it_valid_and_leaks_nothing() {
+    for (growth, is_used) in GROWTHS.into_iter().flat_map(|it| [(it, true), (it, false)]) {
+        with_each_stream(|stream| {
+            let pool = builder_on(stream).growth(growth).build().unwrap();
+            let (mut x, mut other) = (filled(&pool, 1.0), filled(&pool_on(stream), 1.0));
+            let graph = captured(stream, || {
+                stream.memset_zeros(if is_used { &mut x } else { &mut other })?;
+                drop((x, pool));
+                Ok(())
+            });
+            graph.launch().unwrap();
+            assert_all(&other, if is_used { 1.0 } else { 0.0 });
+        });
+    }
+}
+
+#[test]
+fn a_graph_keeps_a_workspace_and_a_planned_step_past_their_pool() {
+    with_each_stream(|stream| {
+        let pool = pool_on(&stream.context().new_stream().unwrap()).on_stream(stream).unwrap();
+        let group = MemoryGroup::new().slot("slot", Slot::temporary::<f32>(LEN));
+        let regions = group.allocate(&pool.on_stream(stream.fork().unwrap()).unwrap(), 1).unwrap();
+        let lease = regions.acquire(&pool).unwrap();
+        let mut steps = Steps::new(&pool).unwrap();
+        for _ in 0..2 {
+            drop(filled(steps.begin().unwrap(), 1.0));
+        }
+        let mut planned = filled(steps.begin().unwrap(), 1.0);
+        let graph = captured(stream, || {
+            stream.memset_zeros(&mut lease.write::<f32>("slot")?)?;
+            Ok(stream.memset_zeros(&mut planned)?)
+        });
+        drop((planned, steps));
+        drop(lease);
+        drop(regions);
+        let later = [7.0; 4].map(|value| filled(&pool, value));
+        graph.launch().unwrap();
+        later.iter().for_each(|buffer| assert_all(buffer, 7.0));
+    });
+}
+
+#[test]
+fn a_use_that_the_capture_of_its_home_bars_does_no_harm() {
+    with_each_stream(|stream| {
+        let (pool, saxpy) = (pool_on(stream), Saxpy::load(stream.context()));
+        let side = stream.context().new_stream().unwrap();
+        let [x, mut y, mut z] = [1.0; 3].map(|value| filled(&pool, value));
+        let graph = captured(stream, || {
+            assert!(saxpy.add_plainly(&side, &x, &mut y).is_err());
+            assert!(saxpy.add(&side, &x, &mut y).is_err());
+            assert!(x.memcpy_dtod(&side, &mut y).is_err());
+            assert!(side.memset_zeros(&mut y).and(side.context().check_err()).is_err());
+            Ok(stream.memset_zeros(&mut z)?)
+        });
+        graph.launch().unwrap();
+        [(&x, 1.0), (&y, 1.0), (&z, 0.0)].into_iter().for_each(|(it, value)| assert_all(it, value));
+    });
+}
+
+#[test]
+fn checked_mode_leaves_a_capture_on_another_stream_valid() {
+    for is_held in [true, false] {
+        with_each_stream(|stream| {
+            let builder = builder_on(&stream.context().new_stream().unwrap());
+            let pool = builder.poison(true).red_zones(true).quarantine(0).build().unwrap();
+            let _held = is_held.then(|| pool.on_stream(stream).unwrap());
+            let (mut x, freed) = (filled(&pool, 1.0), filled(&pool, 1.0));
+            let graph = captured(stream, || {
+                stream.memset_zeros(&mut x)?;
+                drop(freed);
+                _ = pool.check_buffers();
+                Ok(())
+            });
+            graph.launch().and_then(|()| stream.synchronize()).unwrap();
+            assert_all(&x, 0.0);
+        });
+    }
+}
+
+#[test]
+fn a_pool_under_pressure_on_another_thread_invalidates_no_capture() {
+    let Some(_gpu) = Gpu::acquire() else { return };
+    let context = context();
+    let [stream, reader] = [(); 2].map(|()| context.new_stream().unwrap());
+    let pool = builder_on(&stream).limit(4 * MIB).build().unwrap();
+    let (other, is_done) =
+        (pool.on_stream(context.new_stream().unwrap()).unwrap(), AtomicBool::new(false));
+    let mut x = filled(&pool, 1.0);
+    let survived = thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(Relaxed) {
+                _ = other.alloc_bytes(3 * MIB);
+            }
+        });
+        let rounds = scope.spawn(|| {
+            for round in 0..2000 {
+                if let Ok(mut block) = pool.alloc_zeroed::<u8>(MIB)
+                    && round % 2 == 0
+                {
+                    reader.memset_zeros(&mut block).unwrap();
+                }
+                captured(&stream, || Ok(stream.memset_zeros(&mut x)?));
+            }
+        });
+        let outcome = rounds.join();
+        is_done.store(true, Relaxed);
+        outcome
+    });
+    assert!(survived.is_ok());
+}
