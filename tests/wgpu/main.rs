@@ -3,6 +3,7 @@
 #![cfg(feature = "wgpu")]
 #[macro_use]
 mod rig;
+mod access;
 mod adapter;
 
 mod bytes;

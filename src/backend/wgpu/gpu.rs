@@ -3,7 +3,7 @@
 //! wgpu panics on an error that no scope catches. It reports nothing at all on a lost device, except to
 //! a callback that is the user's to set; there, a submission that gives no index is the sign.
 
-use super::{Commands, splice::Splicer};
+use super::{Commands, access::AccessCache, splice::Splicer};
 use crate::backend::BackendError;
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -20,6 +20,7 @@ pub(crate) struct Gpu {
     /// Both are made on first use.
     pub(super) stage: OnceLock<wgpu::Buffer>,
     pub(super) splicer: OnceLock<Splicer>,
+    pub(super) access: AccessCache,
 }
 
 /// wgpu has no code for it.
@@ -35,6 +36,7 @@ impl Gpu {
             queue: queue.clone(),
             stage: OnceLock::new(),
             splicer: OnceLock::new(),
+            access: AccessCache::default(),
         }
     }
 
@@ -47,7 +49,7 @@ impl Gpu {
         self.catch(work).map_err(|error| self.unless_lost(call, error))
     }
 
-    fn catch<T>(&self, work: impl FnOnce() -> T) -> Result<T, BackendError> {
+    pub(super) fn catch<T>(&self, work: impl FnOnce() -> T) -> Result<T, BackendError> {
         let scoped = || {
             // Scopes belong to the thread, and must close in the reverse order.
             let internal = self.device.push_error_scope(ErrorFilter::Internal);

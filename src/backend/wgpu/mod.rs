@@ -1,5 +1,6 @@
 //! GPU memory through wgpu: each chunk is a `wgpu::Buffer`.
 
+mod access;
 mod commands;
 mod gpu;
 mod open;

@@ -7,7 +7,7 @@ impl CommandScope<'_> {
     /// Records a dispatch, with `bindings` as `@group(0)` and `@binding(0)`, `@binding(1)` and so on.
     ///
     /// Pass a read-only binding where the shader has `read` or `uniform`, and a writable one where it has
-    /// `read_write`. wgpu does not tell what a pipeline declares, so this is not checked.
+    /// `read_write`. A read-only binding there is refused, as [`ScopeError::DeclaredWritable`].
     ///
     /// wgpu keeps a shader's indices within each binding, though WebGPU itself promises only the chunk.
     pub fn dispatch(
@@ -27,19 +27,20 @@ impl CommandScope<'_> {
         bindings: &[Binding],
         record: impl FnOnce(&mut wgpu::ComputePass<'_>),
     ) -> Result<(), ScopeError> {
-        let entry = |(index, &binding)| {
-            let resource = wgpu::BindingResource::Buffer(self.checked(index, binding)?);
-            Ok(wgpu::BindGroupEntry { binding: index as u32, resource })
-        };
-        let entries: Vec<_> =
-            bindings.iter().enumerate().map(entry).collect::<Result<_, ScopeError>>()?;
+        let range = |(index, &binding)| self.checked(index, binding);
+        let ranges: Vec<_> = bindings.iter().enumerate().map(range).collect::<Result<_, _>>()?;
         check_together(bindings)?;
         let gpu = &self.pool.backend().gpu;
         let group = self.pool.observe(gpu.guard("Device::create_bind_group", || {
-            let layout = &pipeline.get_bind_group_layout(0);
-            let descriptor = wgpu::BindGroupDescriptor { label: None, layout, entries: &entries };
-            gpu.device.create_bind_group(&descriptor)
+            gpu.bind_group(&pipeline.get_bind_group_layout(0), &ranges)
         }))?;
+        if bindings.iter().any(|it| !it.is_writable) {
+            let declared = self.pool.observe(gpu.writable_bindings(pipeline, &ranges))?;
+            let mut pairs = bindings.iter().zip(&*declared);
+            if let Some(index) = pairs.position(|(it, &can_write)| can_write && !it.is_writable) {
+                return Err(ScopeError::DeclaredWritable { index });
+            }
+        }
 
         let mut pass = None;
         self.record(|commands| {

@@ -19,6 +19,16 @@ pub enum ScopeError {
     /// The target of a fill or a copy is read-only.
     #[error("the target is read-only")]
     ReadOnly,
+    /// The pipeline declares `read_write` for a binding that is read-only.
+    #[error(
+        "binding {index} is read-only, but the pipeline declares it `read_write`: declare it \
+         `read`, or bind it with `CommandScope::write`"
+    )]
+    #[non_exhaustive]
+    DeclaredWritable {
+        /// Which one.
+        index: usize,
+    },
     /// Two bindings share bytes, and one of them is written.
     #[error("two bindings overlap, and one is written")]
     Overlap,
