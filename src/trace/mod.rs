@@ -26,6 +26,7 @@ mod perform;
 mod planned;
 mod reader;
 mod record;
+mod relabels;
 mod replay;
 mod report;
 mod row;

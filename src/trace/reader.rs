@@ -48,6 +48,11 @@ impl<'a> LogReader<'a> {
         self.table.assumptions
     }
 
+    /// Whether it has a recording's `Label` and `Site`.
+    pub fn is_recording(&self) -> bool {
+        matches!(self.table.columns.optional, [.., Some(_), Some(_)])
+    }
+
     fn read_event(&mut self) -> Result<Option<Event>, TraceFault> {
         self.table.advance()?.then(|| self.parse_row()).transpose()
     }

@@ -1,6 +1,6 @@
 //! A trace of either format, told apart by its content.
 
-use super::{Event, TraceError, lines::decode, reader::LogReader, snapshot};
+use super::{Event, TraceError, lines::decode, reader::LogReader, relabels::Relabels, snapshot};
 use std::{fmt, io::Read, vec};
 
 /// The events of an RMM log or a PyTorch snapshot, plain or gzipped.
@@ -11,7 +11,7 @@ use std::{fmt, io::Read, vec};
 pub struct TraceReader<'a>(Format<'a>);
 
 enum Format<'a> {
-    Log(Box<LogReader<'a>>),
+    Log(Box<LogReader<'a>>, Option<Relabels>),
     Snapshot(vec::IntoIter<Event>, Assumptions),
 }
 
@@ -48,14 +48,18 @@ impl<'a> TraceReader<'a> {
                     snapshot::Snapshot::read(input, device)?;
                 Format::Snapshot(events.into_iter(), assumptions)
             }
-            _ => Format::Log(Box::new(LogReader::new(input)?)),
+            _ => {
+                let log = Box::new(LogReader::new(input)?);
+                let relabels = log.is_recording().then(Relabels::default);
+                Format::Log(log, relabels)
+            }
         }))
     }
 
     /// What it has assumed so far.
     pub fn assumptions(&self) -> Assumptions {
         match &self.0 {
-            Format::Log(log) => log.assumptions(),
+            Format::Log(log, _) => log.assumptions(),
             Format::Snapshot(_, assumptions) => *assumptions,
         }
     }
@@ -66,7 +70,8 @@ impl Iterator for TraceReader<'_> {
 
     fn next(&mut self) -> Option<Self::Item> {
         match &mut self.0 {
-            Format::Log(log) => log.next(),
+            Format::Log(log, None) => log.next(),
+            Format::Log(log, Some(relabels)) => relabels.next(|| log.next()),
             Format::Snapshot(events, _) => events.next().map(Ok),
         }
     }

@@ -16,11 +16,11 @@ use std::{
     thread,
 };
 
-fn events(file: &[u8]) -> Vec<Event> {
+pub fn events(file: &[u8]) -> Vec<Event> {
     TraceReader::new(file).unwrap().map(Result::unwrap).collect()
 }
 
-fn sizes(file: &[u8]) -> Vec<(Action, usize)> {
+pub fn sizes(file: &[u8]) -> Vec<(Action, usize)> {
     events(file).iter().map(|it| (it.action, it.size)).collect()
 }
 
@@ -32,7 +32,7 @@ fn exports(recorder: &Recorder) -> [Vec<u8>; 2] {
     [log, snapshot]
 }
 
-fn scratch(name: &str) -> PathBuf {
+pub fn scratch(name: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("{}-{name}", process::id()))
 }
 
@@ -211,9 +211,8 @@ fn statistics_and_block_maps_serialise() {
 #[cfg(unix)]
 fn saving_goes_through_a_link() {
     let (link, target) = (scratch("link.pickle"), scratch("target"));
-    fs::write(&target, "old").unwrap();
     std::os::unix::fs::symlink(&target, &link).unwrap();
-    Recorder::ring(1).save(&link).unwrap();
+    (0..2).for_each(|_| Recorder::ring(1).save(&link).unwrap());
     assert!(link.is_symlink() && events(&fs::read(&target).unwrap()).is_empty());
     [link, target].map(fs::remove_file).into_iter().for_each(Result::unwrap);
 }

@@ -4,8 +4,11 @@ use crate::{block::Site, sync::Mutex};
 use std::{
     backtrace::Backtrace,
     collections::{BTreeMap, VecDeque},
-    sync::Arc,
-    time::Duration,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, UNIX_EPOCH},
 };
 
 /// A buffer, from its allocation to its free.
@@ -39,6 +42,7 @@ impl Segment {
     }
 }
 
+#[derive(Clone)]
 pub enum Happening {
     Allocate(Arc<Allocated>),
     Free(Arc<Allocated>),
@@ -47,11 +51,26 @@ pub enum Happening {
     Return(Segment),
 }
 
+#[derive(Clone)]
 pub struct Entry {
     /// Since the Unix epoch.
     pub time: Duration,
     pub thread: u64,
     pub happening: Happening,
+}
+
+impl Entry {
+    pub fn now(happening: Happening) -> Self {
+        let (time, thread) = time_and_thread();
+        Self { time, thread, happening }
+    }
+}
+
+/// Threads are numbered from 1, and the number can be read while the thread ends.
+pub fn time_and_thread() -> (Duration, u64) {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    thread_local!(static NUMBER: u64 = NEXT.fetch_add(1, Relaxed));
+    (UNIX_EPOCH.elapsed().unwrap_or_default(), NUMBER.try_with(|number| *number).unwrap_or(0))
 }
 
 /// Both by address.
@@ -129,6 +148,18 @@ pub struct History {
 }
 
 impl History {
+    /// About how many records an export has.
+    pub fn len(&self) -> usize {
+        self.ring.len() + self.before.live.len()
+    }
+
+    /// An allocation for each buffer that is live now.
+    pub fn live_entries(&self) -> impl Iterator<Item = Entry> {
+        let (time, thread) = time_and_thread();
+        let happenings = self.now.live.values().cloned().map(Happening::Allocate);
+        happenings.map(move |happening| Entry { time, thread, happening })
+    }
+
     pub fn push(&mut self, entry: Entry) {
         self.now.apply(&entry.happening);
         self.ring.push_back(entry);

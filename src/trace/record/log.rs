@@ -1,8 +1,8 @@
 //! Recorded events as the rows of an RMM log, with three more columns.
 
-use super::{Allocated, Entry, Happening, History, frames_of};
+use super::{Allocated, Entry, Happening, History, frames_of, history::time_and_thread};
 use crate::trace::{
-    Action,
+    Action, relabels,
     writer::{HEADER, Row},
 };
 use std::{
@@ -21,20 +21,20 @@ pub fn write_entry(output: &mut impl Write, entry: &Entry) -> io::Result<()> {
     let Entry { time, thread, .. } = *entry;
     match &entry.happening {
         Happening::Allocate(block) => write_allocation(output, time, thread, block),
-        Happening::Free(block) => {
-            let Allocated { address: pointer, size, stream, .. } = **block;
-            writeln!(
-                output,
-                "{},,,",
-                Row { thread, time, action: Action::Free, pointer, size, stream }
-            )
-        }
+        Happening::Free(block) => write_free(output, time, thread, block, ""),
         &Happening::Failure { size, .. } => {
             let action = Action::AllocateFailure;
             writeln!(output, "{},,,", Row { thread, time, action, pointer: 0, size, stream: 0 })
         }
         Happening::Take(_) | Happening::Return(_) => Ok(()),
     }
+}
+
+/// For a block whose label has changed since its row was written.
+pub fn write_relabel(output: &mut impl Write, block: &Allocated) -> io::Result<()> {
+    let (time, thread) = time_and_thread();
+    write_free(output, time, thread, block, relabels::MARK)?;
+    write_allocation(output, time, thread, block)
 }
 
 /// Begins with what was live before the ring, so that the log is whole.
@@ -50,6 +50,18 @@ pub fn write_history(history: &History, output: impl Write) -> io::Result<()> {
         .try_for_each(|block| write_allocation(output, time, thread, block))?;
     history.ring.iter().try_for_each(|entry| write_entry(output, entry))?;
     output.flush()
+}
+
+fn write_free(
+    output: &mut impl Write,
+    time: Duration,
+    thread: u64,
+    block: &Allocated,
+    site: &str,
+) -> io::Result<()> {
+    let Allocated { address: pointer, size, stream, .. } = *block;
+    let row = Row { thread, time, action: Action::Free, pointer, size, stream };
+    writeln!(output, "{row},,{site},")
 }
 
 fn write_allocation(

@@ -1,11 +1,17 @@
 //! Recording what a pool does.
 
+mod draft;
 mod environment;
+mod failure_dump;
 mod frames;
 mod history;
+mod journal;
 mod log;
+mod names;
+mod own_file;
 mod recorder;
-mod whole_file;
+mod recording;
+mod saving;
 
 pub(crate) use environment::observer_from_environment;
 pub(super) use frames::{Frame, frames_of};

@@ -1,0 +1,119 @@
+//! The dump of a pool that has run out of memory.
+//!
+//! Writing the whole ring for each refusal would stall a server that refuses many requests. So each dump
+//! adds its size to a debt, each event pays one record off, and a dump waits until little is owed. A
+//! refusal in between still reaches the disk at once, in rows that are appended to a log.
+
+use super::{
+    Entry, History, log,
+    names::{is_log, with_suffix},
+    own_file::OwnFile,
+    saving::save_to,
+};
+use std::{
+    io,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+/// The debt that is always allowed, so that a small ring is simply dumped at each refusal.
+const FREE_RECORDS: usize = 4096;
+/// What making a file counts as.
+const RECORDS_PER_FILE: usize = 64;
+/// A quiet pool pays nothing off, so time forgives the debt.
+const FORGIVEN_AFTER: Duration = Duration::from_secs(60);
+
+pub struct FailureDump {
+    dump: OwnFile,
+    /// Takes the rows if the dump is a snapshot, which cannot be appended to.
+    refusals: Option<OwnFile>,
+    /// In records.
+    debt: usize,
+    dumped_at: Instant,
+    /// What the next rows begin with. `None` when the next refusal is due for a whole dump.
+    unwritten: Option<Vec<Entry>>,
+    /// The last dump failed, so rows would not follow on from what is on disk.
+    has_failed: bool,
+}
+
+impl FailureDump {
+    pub fn new(path: &Path) -> Self {
+        let dump = OwnFile::new(path);
+        Self {
+            dump,
+            refusals: None,
+            debt: 0,
+            dumped_at: Instant::now(),
+            unwritten: None,
+            has_failed: false,
+        }
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &Path> {
+        [&self.dump].into_iter().chain(&self.refusals).filter_map(OwnFile::name)
+    }
+
+    /// Takes note of an event that is about to join `history`.
+    pub fn observe(&mut self, entry: &Entry, history: &History) {
+        self.debt = self.debt.saturating_sub(1);
+        if self.debt <= history.len() + FREE_RECORDS {
+            self.unwritten = None;
+        }
+        if let Some(unwritten) = &mut self.unwritten {
+            unwritten.push(entry.clone());
+        }
+    }
+
+    /// Puts the refusal that `history` ends with on disk.
+    pub fn write(&mut self, history: &History) -> io::Result<()> {
+        if self.dumped_at.elapsed() >= FORGIVEN_AFTER {
+            (self.debt, self.unwritten) = (0, None);
+        }
+        let is_intact = |file: &OwnFile| file.name().is_none() || file.intact_name().is_some();
+        match self.unwritten.take() {
+            Some(_) if self.has_failed => {
+                self.unwritten = Some(Vec::new());
+                Ok(())
+            }
+            Some(entries) if is_intact(&self.dump) && self.refusals.iter().all(is_intact) => {
+                self.append(&entries).inspect(|()| self.unwritten = Some(Vec::new()))
+            }
+            _ => self.rewrite(history),
+        }
+    }
+
+    fn rewrite(&mut self, history: &History) -> io::Result<()> {
+        let saved = save_to(&mut self.dump, history);
+        // A dump that fails is paid for too, or a full disk would be tried at each refusal.
+        self.debt = self.debt.saturating_add(history.len() + RECORDS_PER_FILE);
+        (self.dumped_at, self.has_failed) = (Instant::now(), saved.is_err());
+        // A log of its own has to begin with what is live.
+        let start = (!is_log(self.dump.wanted())).then(|| history.live_entries());
+        self.unwritten = Some(start.into_iter().flatten().collect());
+        if let Some(mut superseded) = self.refusals.take()
+            && saved.is_ok()
+        {
+            superseded.remove();
+        }
+        saved
+    }
+
+    fn append(&mut self, entries: &[Entry]) -> io::Result<()> {
+        // A pipe or a device gets only whole dumps.
+        let Some(name) = self.dump.name() else { return Ok(()) };
+        let mut rows = Vec::new();
+        entries.iter().try_for_each(|entry| log::write_entry(&mut rows, entry))?;
+        if is_log(name) {
+            return self.dump.append(&rows);
+        }
+        let refusals = match &mut self.refusals {
+            Some(refusals) => refusals,
+            none => {
+                let mut file = OwnFile::new(&with_suffix(&name.with_extension("csv"), ".refusals"));
+                file.create(|mut output| log::write_header(&mut output))?;
+                none.insert(file)
+            }
+        };
+        refusals.append(&rows)
+    }
+}
