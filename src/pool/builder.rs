@@ -205,9 +205,14 @@ impl<B: Backend> PoolBuilder<B> {
         self
     }
 
+    /// `make` is told whether the pool's addresses differ from every other pool's.
     #[cfg(feature = "trace")]
-    pub(crate) fn observer(mut self, observer: std::sync::Arc<dyn super::Observer>) -> Self {
-        self.handlers.observer = Some(observer);
+    pub(crate) fn observer(
+        mut self,
+        make: impl FnOnce(bool) -> std::sync::Arc<dyn super::Observer>,
+    ) -> Self {
+        let are_real = B::Memory::HAS_ADDRESSES && self.backend.properties().has_contents;
+        self.handlers.observer = Some(make(are_real));
         self
     }
 

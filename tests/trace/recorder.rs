@@ -252,3 +252,15 @@ fn pools_whose_addresses_overlap_still_give_a_snapshot() {
     second.reserve(2 * MIB).unwrap();
     assert_eq!(sizes(&exports(&recorder)[1]), [(Allocate, 64 * MIB)]);
 }
+
+#[test]
+fn pools_with_the_same_addresses_keep_their_buffers_apart() {
+    let recorder = Recorder::ring(100);
+    let pools = [(); 2].map(|()| Pool::builder(Sim::new()).record(&recorder).build().unwrap());
+    let [first, second] = [0, 1].map(|at| pools[at].alloc_bytes(1 + at).unwrap());
+    assert_eq!(first.address(), second.address());
+    drop((first, second));
+    for file in exports(&recorder) {
+        assert_eq!(sizes(&file), [(Allocate, 1), (Allocate, 2), (Free, 1), (Free, 2)]);
+    }
+}

@@ -3,6 +3,7 @@
 use super::{
     Recorder,
     names::{is_log, with_suffix},
+    observer::PoolObserver,
     recording::Recording,
 };
 use crate::{Error, backend::BackendError, pool::Observer};
@@ -36,5 +37,7 @@ pub fn observer_from_environment() -> Result<Option<Arc<dyn Observer>>, Error> {
         |error| BackendError::Other(format!("cannot record to {}: {error}", path.display()).into());
     let recorder = Recorder::of(recording.map_err(unwritable)?);
     let takes_backtraces = is_set("DEVICE_BUDDY_RECORD_BACKTRACES").is_some();
-    Ok(Some(if takes_backtraces { recorder.with_backtraces() } else { recorder }.0))
+    let recorder = if takes_backtraces { recorder.with_backtraces() } else { recorder };
+    // No other pool shares this recorder.
+    Ok(Some(Arc::new(PoolObserver::new(recorder, true))))
 }

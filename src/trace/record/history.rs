@@ -128,7 +128,7 @@ impl Layout {
         let mut end = 0;
         for block in self.live.values() {
             let own = Segment { address: block.address, size: block.size, is_range: false };
-            // Only two pools on one recorder can overlap.
+            // Only two pools of a backend whose addresses repeat between devices can overlap.
             if own.address >= end {
                 end = own.end();
                 let segment = self.around(own.address).filter(|it| it.end() >= end).unwrap_or(own);

@@ -8,6 +8,7 @@ mod history;
 mod journal;
 mod log;
 mod names;
+mod observer;
 mod own_file;
 mod recorder;
 mod recording;

@@ -1,15 +1,9 @@
-//! The observer that keeps or writes a pool's events.
+//! The handle that keeps or writes a pool's events.
 
-use super::{Allocated, Happening, Segment, log, recording::Recording};
-use crate::{
-    PoolBuilder,
-    backend::Backend,
-    pool::{Observer, PoolEvent},
-    sync::Mutex,
-    trace::snapshot::write_snapshot,
-};
+use super::{log, observer::PoolObserver, recording::Recording};
+use crate::{PoolBuilder, backend::Backend, sync::Mutex, trace::snapshot::write_snapshot};
 use std::{
-    backtrace::Backtrace,
+    collections::BTreeSet,
     fmt,
     io::{self, Write},
     path::{Path, PathBuf},
@@ -19,7 +13,7 @@ use std::{
     },
 };
 
-/// Records one pool's allocations and frees, each with its label, call site, thread and stream.
+/// Records a pool's allocations and frees, each with its label, call site, thread and stream.
 ///
 /// ```
 /// use device_buddy::{Pool, backend::Sim, trace::Recorder};
@@ -37,16 +31,26 @@ use std::{
 /// A recorder never writes over a file that this process did not make. If `job.csv` is taken, it writes
 /// `job-2.csv`, and says so once on standard error. [`files`](Self::files) gives the names.
 #[derive(Clone)]
-pub struct Recorder(pub(super) Arc<Tape>);
+pub struct Recorder(pub(super) Arc<Shared>);
 
-pub(super) struct Tape {
+pub(super) struct Shared {
     takes_backtraces: AtomicBool,
-    recording: Mutex<Recording>,
+    pub recording: Mutex<Recording>,
+    /// Those that its pools have taken.
+    pub address_spaces: Mutex<BTreeSet<u64>>,
 }
 
 impl Recorder {
     pub(super) fn of(recording: Recording) -> Self {
-        Self(Arc::new(Tape { takes_backtraces: false.into(), recording: Mutex::new(recording) }))
+        Self(Arc::new(Shared {
+            takes_backtraces: false.into(),
+            recording: Mutex::new(recording),
+            address_spaces: Mutex::default(),
+        }))
+    }
+
+    pub(super) fn takes_backtraces(&self) -> bool {
+        self.0.takes_backtraces.load(Relaxed)
     }
 
     /// Keeps the last `events` events in memory, besides what is live.
@@ -107,53 +111,13 @@ impl Recorder {
     }
 }
 
-impl Observer for Tape {
-    fn observe(&self, event: PoolEvent<'_>) {
-        let is_traced =
-            matches!(event, PoolEvent::Allocated { .. }) && self.takes_backtraces.load(Relaxed);
-        let backtrace = is_traced.then(Backtrace::force_capture);
-        let recording = &mut *self.recording.lock();
-        match event {
-            PoolEvent::Allocated { address, size, stream, label, site } => {
-                let label = Mutex::new(label.cloned());
-                recording.add(Happening::Allocate(Arc::new(Allocated {
-                    address,
-                    size,
-                    stream,
-                    label,
-                    site,
-                    backtrace,
-                })));
-            }
-            PoolEvent::Labelled { address, label } => {
-                if let Some(block) = recording.history().now.live.get(&address).cloned() {
-                    recording.relabel(&block, label);
-                }
-            }
-            PoolEvent::Freed { address } => {
-                if let Some(block) = recording.history().now.live.get(&address) {
-                    recording.add(Happening::Free(Arc::clone(block)));
-                }
-            }
-            PoolEvent::Refused { size, device_free } => {
-                recording.add(Happening::Failure { size, device_free: device_free.unwrap_or(0) });
-            }
-            PoolEvent::Took { address, size, is_range } => {
-                recording.add(Happening::Take(Segment { address, size, is_range }))
-            }
-            PoolEvent::Returned { address, size, is_range } => {
-                recording.add(Happening::Return(Segment { address, size, is_range }))
-            }
-            PoolEvent::Closed => recording.close(),
-        }
-    }
-}
-
 impl<B: Backend> PoolBuilder<B> {
     /// Sends the pool's events to `recorder`. Without one, `DEVICE_BUDDY_RECORD` in the environment
     /// can name a file for them.
     pub fn record(self, recorder: &Recorder) -> Self {
-        self.observer(Arc::clone(&recorder.0) as _)
+        self.observer(|has_unique_addresses| {
+            Arc::new(PoolObserver::new(recorder.clone(), has_unique_addresses))
+        })
     }
 }
 
