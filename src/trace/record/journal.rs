@@ -87,7 +87,7 @@ impl Journal {
     }
 }
 
-#[cfg(all(test, not(loom)))]
+#[cfg(all(test, not(any(loom, miri))))]
 mod tests {
     use super::*;
     use crate::trace::record::{Entry, Happening};

@@ -85,7 +85,7 @@ impl OwnFile {
             let draft = Draft::write(&place, &write)?;
             // The name may have changed hands while the draft was written.
             if self.intact_name().is_some() {
-                return draft.publish(&place).and_then(|()| self.note_made(name));
+                return draft.publish(&place).map(|()| self.note_made(name));
             }
         }
         self.take_name(|place| {
@@ -135,18 +135,20 @@ impl OwnFile {
                     let notice = format!("device-buddy: {wanted} is taken; recording to {name}\n");
                     _ = io::stderr().write_all(notice.as_bytes());
                 }
-                return self.note_made(name).map(|()| filled);
+                self.note_made(name);
+                return Ok(filled);
             }
             number += 1;
             name = with_suffix(&self.wanted, &format!("-{number}"));
         }
     }
 
-    fn note_made(&mut self, name: PathBuf) -> io::Result<()> {
-        let now = fs::metadata(&name)?;
-        let (inode, len, modified) = (inode(&now), now.len(), now.modified().ok());
-        self.made = Some(Made { name, process: process::id(), inode, len, modified });
-        Ok(())
+    /// Someone may have moved the file away already, which is no failure to write it.
+    fn note_made(&mut self, name: PathBuf) {
+        self.made = fs::metadata(&name).ok().map(|now| {
+            let (inode, len, modified) = (inode(&now), now.len(), now.modified().ok());
+            Made { name, process: process::id(), inode, len, modified }
+        });
     }
 }
 
