@@ -10,4 +10,5 @@ mod manager;
 mod random_graphs;
 mod rig;
 mod spans;
+mod states;
 mod switching;

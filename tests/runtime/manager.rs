@@ -85,7 +85,7 @@ fn a_functions_buffers_are_reused_and_checked() -> Outcome {
     assert_is!(state.output_cells::<u64>("y"), Err(RuntimeError::Pool(_)));
     assert_is!(other.run(state, ()), Err(Refused { error: RuntimeError::ForeignState, .. }));
     let mut again = [device.state("add")?, device.state("add")?];
-    assert_eq!(again[1].input_cells::<u32>("x")?[0].get(), 5);
+    assert_eq!(address(&mut again[1]), first);
     assert_is!(device.state("sub"), Err(RuntimeError::UnknownFunction(_)));
     Ok(())
 }

@@ -126,6 +126,10 @@ impl Staging {
         with_view!(Target, self.target(), it => it.cast()?.write_from(values))
     }
 
+    pub fn clear(&mut self) -> Result<(), Error> {
+        self.cells::<u8>().map(|bytes| bytes.iter().for_each(|byte| byte.set(0)))
+    }
+
     pub fn read<T: Pod>(&self) -> Result<Vec<T>, Error> {
         with_view!(Source, self.source(), it => it.cast()?.read_to_vec())
     }

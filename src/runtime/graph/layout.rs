@@ -86,6 +86,14 @@ impl Node {
 }
 
 impl Layout {
+    /// The numbers of the graph's own outputs, or else of its inputs.
+    pub(super) fn ports_of_kind(&self, is_output: bool) -> impl Iterator<Item = usize> {
+        self.port_numbers
+            .iter()
+            .filter(move |((_, kind), _)| *kind == is_output)
+            .map(|(_, &port)| port)
+    }
+
     pub(super) fn port(&self, id: Id, is_output: bool) -> Result<usize, RuntimeError> {
         let found = self.port_numbers.get(&(id, is_output)).copied();
         found.ok_or_else(|| RuntimeError::UnknownPort(self.name.clone(), id))

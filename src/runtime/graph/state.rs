@@ -11,8 +11,8 @@ use std::{cell::Cell, fmt, sync::Arc};
 /// The inputs and outputs of one run of a function or a graph, in host memory that is pinned where a
 /// CUDA device takes part.
 ///
-/// A run takes it and gives it back. On drop it returns to its pool, so a state that is not new
-/// still holds the data of its last run.
+/// A run takes it and gives it back. On drop it returns to its pool. Its inputs are zeros until they
+/// are written, and then stay from run to run. Its outputs are zeros unless its last run succeeded.
 pub struct State(Box<Inner>);
 
 struct Inner {
@@ -28,6 +28,9 @@ struct Inner {
 #[derive(Default)]
 pub(super) struct Kit {
     buffers: Vec<Staging>,
+    /// For each buffer, whether it holds an earlier request's data and so stands for zeros. It is
+    /// cleared only if it is used before it is overwritten, which a usual request never does.
+    is_stale: Vec<bool>,
     /// A replica for each node.
     fixed: Option<Vec<u16>>,
 }
@@ -39,7 +42,16 @@ impl Kit {
         let buffers = place
             .iter()
             .flat_map(|place| layout.ports.iter().map(|it| place.staging.alloc(it.size)));
-        Ok(Self { buffers: buffers.collect::<Result<_, _>>()?, fixed })
+        let is_stale = vec![false; layout.ports.len()];
+        Ok(Self { buffers: buffers.collect::<Result<_, _>>()?, is_stale, fixed })
+    }
+
+    fn without_stale_data(&mut self, port: usize) -> Result<&mut Staging, RuntimeError> {
+        if self.is_stale[port] {
+            self.buffers[port].clear()?;
+            self.is_stale[port] = false;
+        }
+        Ok(&mut self.buffers[port])
     }
 }
 
@@ -55,12 +67,19 @@ impl State {
         values: &[T],
     ) -> Result<(), RuntimeError> {
         let port = self.layout().port(input.into(), false)?;
-        Ok(self.0.kit.buffers[port].write(values)?)
+        self.0.kit.buffers[port].write(values)?;
+        self.0.kit.is_stale[port] = false;
+        Ok(())
     }
 
-    /// A copy of an output. After a run that failed, it may still hold what an earlier one gave.
+    /// A copy of an output.
     pub fn read<T: Pod>(&self, output: impl Into<Id>) -> Result<Vec<T>, RuntimeError> {
-        Ok(self.0.kit.buffers[self.layout().port(output.into(), true)?].read()?)
+        let port = self.layout().port(output.into(), true)?;
+        let mut values = self.0.kit.buffers[port].read()?;
+        if self.0.kit.is_stale[port] {
+            values.fill(T::zeroed());
+        }
+        Ok(values)
     }
 
     /// An input, to be written in place. Pinned memory is lent only as cells.
@@ -69,7 +88,7 @@ impl State {
         input: impl Into<Id>,
     ) -> Result<&[Cell<T>], RuntimeError> {
         let port = self.layout().port(input.into(), false)?;
-        Ok(self.0.kit.buffers[port].cells()?)
+        Ok(self.0.kit.without_stale_data(port)?.cells()?)
     }
 
     /// An output, to be read in place.
@@ -78,7 +97,7 @@ impl State {
         output: impl Into<Id>,
     ) -> Result<&[Cell<T>], RuntimeError> {
         let port = self.layout().port(output.into(), true)?;
-        Ok(self.0.kit.buffers[port].cells()?)
+        Ok(self.0.kit.without_stale_data(port)?.cells()?)
     }
 
     /// Makes its next run use the replica of `node` on `device`, or be refused.
@@ -117,9 +136,22 @@ impl State {
         &mut self.0.kit.buffers
     }
 
-    pub(in crate::runtime) fn forget_choices(&mut self) {
-        self.0.bound.clear();
-        self.0.is_timed = false;
+    /// Zeroes the inputs that this request has not written, before a run reads them.
+    pub(in crate::runtime) fn clear_unwritten_inputs(&mut self) -> Result<(), RuntimeError> {
+        let Inner { graph, kit, .. } = &mut *self.0;
+        graph
+            .0
+            .layout
+            .ports_of_kind(false)
+            .try_for_each(|port| kit.without_stale_data(port).map(drop))
+    }
+
+    /// Forgets the choices that were made for the run, and its outputs if it has failed.
+    pub(in crate::runtime) fn end_run(&mut self, has_failed: bool) {
+        let Inner { graph, kit, bound, is_timed, .. } = &mut *self.0;
+        graph.0.layout.ports_of_kind(true).for_each(|port| kit.is_stale[port] = has_failed);
+        bound.clear();
+        *is_timed = false;
     }
 }
 
@@ -127,6 +159,7 @@ impl Drop for State {
     fn drop(&mut self) {
         let Inner { graph, kit, era, .. } = &mut *self.0;
         if kit.buffers.len() == graph.0.layout.ports.len() {
+            kit.is_stale.fill(true);
             graph.take_back(std::mem::take(kit), *era);
         }
     }

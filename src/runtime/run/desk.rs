@@ -23,8 +23,8 @@ impl Desk {
         Self { name, gate: Arc::default(), vacancies: AtomicUsize::new(queue) }
     }
 
-    pub fn submit<C>(self: &Arc<Self>, state: State, context: C) -> Result<Run<C>, Refused<C>> {
-        let placement = match self.place(&state) {
+    pub fn submit<C>(self: &Arc<Self>, mut state: State, context: C) -> Result<Run<C>, Refused<C>> {
+        let placement = match self.place(&mut state) {
             Ok(placement) => placement,
             Err(error) => return Err(Refused { error, context, state }),
         };
@@ -36,10 +36,11 @@ impl Desk {
         }
     }
 
-    fn place(self: &Arc<Self>, state: &State) -> Result<Placement, RuntimeError> {
+    fn place(self: &Arc<Self>, state: &mut State) -> Result<Placement, RuntimeError> {
         if !Arc::ptr_eq(self, &state.layout().desk) {
             return Err(RuntimeError::ForeignState);
         }
+        state.clear_unwritten_inputs()?;
         Placement::new(
             state,
             self.gate.enter().ok_or_else(|| RuntimeError::Stopped(self.name.clone()))?,

@@ -186,7 +186,7 @@ impl Flight {
         let span = self.inner_span(|run| tracing::info_span!(parent: run, "result"));
         let entered = span.enter();
         let Ending { mut state, error, promise, passes } = self.wind_up();
-        state.forget_choices();
+        state.end_run(error.is_some());
         let timings = self.clock.as_ref().map(|(start, timings)| super::Timings {
             finished: start.elapsed(),
             ..std::mem::take(&mut *timings.lock())
