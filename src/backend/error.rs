@@ -1,13 +1,19 @@
 //! Why a backend call failed.
 
+use std::fmt;
+
 /// Why a backend call failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum BackendError {
-    /// There is not that much memory, or not that many addresses. The pool then asks for less, and
-    /// returns idle memory.
+    /// There is not that much memory. The pool then asks for less, and returns idle memory. A backend
+    /// that cannot tell says this for a lack of addresses too.
     #[error("the backend is out of memory")]
     OutOfMemory,
+    /// Something other than memory has run out. The pool treats this as it does
+    /// [`OutOfMemory`](Self::OutOfMemory), and names the resource in its report.
+    #[error("the process is out of {0}")]
+    Exhausted(Resource),
     /// The device's driver is not installed, or is too old.
     #[error("no usable driver: {0}")]
     NoDriver(&'static str),
@@ -40,4 +46,23 @@ pub enum BackendError {
     /// Any other failure, in a backend's own words.
     #[error("{0}")]
     Other(Box<str>),
+}
+
+/// What a process needs besides memory in order to allocate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Resource {
+    /// Virtual addresses, which `ulimit -v` limits.
+    Addresses,
+    /// Memory mappings, which Linux limits to `vm.max_map_count`.
+    Mappings,
+}
+
+impl fmt::Display for Resource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Addresses => "addresses",
+            Self::Mappings => "memory mappings",
+        })
+    }
 }

@@ -20,7 +20,7 @@ pub(crate) mod wgpu;
 
 #[cfg(feature = "cuda")]
 pub use cuda::{Cuda, CudaBuilder, CudaQueue, Pinned, Sharing};
-pub use error::BackendError;
+pub use error::{BackendError, Resource};
 pub use host::Host;
 pub use keeper::Keeper;
 pub(crate) use memory::sealed::StoreChoice;

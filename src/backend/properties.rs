@@ -15,6 +15,9 @@ pub struct Properties {
     pub capacity: usize,
     /// Set if the backend can back a range of addresses page by page.
     pub ranges: Option<Ranges>,
+    /// Set if addresses are scarce: all that the process may have. A pool's ranges then start small and
+    /// grow up to [`Ranges::span`], and a larger request is huge by default.
+    pub address_limit: Option<usize>,
     /// Whether [`allocate_exact`](super::Backend::allocate_exact) may be called.
     pub has_exact_sizes: bool,
     /// Whether what is written can be read back. If not, checked mode has nothing to check.
@@ -31,6 +34,7 @@ impl Properties {
             max_chunk,
             capacity,
             ranges: None,
+            address_limit: None,
             has_exact_sizes: false,
             has_contents: true,
         }

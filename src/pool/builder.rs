@@ -108,7 +108,8 @@ impl<B: Backend> PoolBuilder<B> {
     }
 
     /// A request of at least this size that no free block holds gets a chunk of its own, which
-    /// goes back to the backend once it is freed. By default 1 GiB for chunks, and none for a range.
+    /// goes back to the backend once it is freed. By default 1 GiB for chunks. A range has none,
+    /// unless the process's [addresses are limited](crate::backend::Properties::address_limit).
     pub fn huge_threshold(mut self, bytes: usize) -> Self {
         self.huge_threshold = Some(bytes);
         self
@@ -239,6 +240,8 @@ impl<B: Backend> PoolBuilder<B> {
 
         let cap = self.limit.for_backend(&self.backend)?;
         let (chunk_size, huge_threshold) = match ranges {
+            // A small buffer in a freed large block would keep all of that range's addresses.
+            Some(ranges) if backend.address_limit.is_some() => (2 << 20, ranges.span),
             Some(_) => (2 << 20, usize::MAX),
             None if B::Memory::HAS_ADDRESSES => (64 << 20, 1 << 30),
             // Buffers can be kept apart only if the limit holds several chunks.

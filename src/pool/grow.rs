@@ -1,8 +1,9 @@
 //! Taking more memory from the backend. The callers hold the growth lock.
 
 use super::{
-    Error, Shortage,
+    Error,
     core::{Core, Request},
+    explain::Cause,
     mappings::Mappings,
     serve::Want,
     source::{Owned, with_smaller_sizes},
@@ -11,7 +12,7 @@ use super::{
 };
 use crate::{
     arena::block_size,
-    backend::{Backend, BackendError, Ranges},
+    backend::{Backend, BackendError, Ranges, Resource},
     block::Store,
 };
 use std::{ops::Range, sync::Arc};
@@ -30,19 +31,23 @@ pub(super) struct Spare {
 pub(super) enum Refusal {
     /// Returning `missing` idle bytes might help, except for `spare`.
     Short {
-        cause: Shortage,
+        cause: Cause,
         missing: usize,
         spare: Option<Spare>,
     },
     /// Nothing would help.
-    Hopeless(Shortage),
+    Hopeless(Cause),
     Failed(Error),
 }
 
 impl Refusal {
     pub fn by_backend(error: BackendError, missing: usize, spare: Option<Spare>) -> Self {
         match error {
-            BackendError::OutOfMemory => Self::Short { cause: Shortage::Backend, missing, spare },
+            BackendError::OutOfMemory => Self::Short { cause: Cause::Memory, missing, spare },
+            // Only a range that ends up empty gives these back, and any idle page may be its last.
+            BackendError::Exhausted(resource) => {
+                Self::Short { cause: Cause::Exhausted(resource), missing: usize::MAX, spare: None }
+            }
             other => Self::Failed(other.into()),
         }
     }
@@ -55,16 +60,16 @@ impl<B: Backend> Core<B> {
         };
         match self.grow_range(want, ranges) {
             // The last bytes under the limit may be less than a page, and still hold the request.
-            Err(
-                refusal @ (Refusal::Short { cause: Shortage::Limit, .. } | Refusal::Hopeless(_)),
-            ) => match self.add_fixed_chunk(want, 0) {
-                Err(Refusal::Short { .. } | Refusal::Hopeless(_))
-                    if matches!(refusal, Refusal::Short { .. }) =>
-                {
-                    Err(refusal)
+            Err(refusal @ (Refusal::Short { cause: Cause::Limit, .. } | Refusal::Hopeless(_))) => {
+                match self.add_fixed_chunk(want, 0) {
+                    Err(Refusal::Short { .. } | Refusal::Hopeless(_))
+                        if matches!(refusal, Refusal::Short { .. }) =>
+                    {
+                        Err(refusal)
+                    }
+                    outcome => outcome,
                 }
-                outcome => outcome,
-            },
+            }
             outcome => outcome,
         }
     }
@@ -93,10 +98,13 @@ impl<B: Backend> Core<B> {
     /// Refuses `bytes` that would not fit an empty pool.
     pub fn check_possible(&self, bytes: usize) -> Result<(), Refusal> {
         if bytes > self.cap().most {
-            return Err(Refusal::Hopeless(Shortage::Limit));
+            return Err(Refusal::Hopeless(Cause::Limit));
         }
         if bytes > self.config.backend.capacity {
-            return Err(Refusal::Hopeless(Shortage::Backend));
+            return Err(Refusal::Hopeless(Cause::Memory));
+        }
+        if self.config.backend.address_limit.is_some_and(|limit| bytes > limit) {
+            return Err(Refusal::Hopeless(Cause::Exhausted(Resource::Addresses)));
         }
         Ok(())
     }
@@ -106,7 +114,7 @@ impl<B: Backend> Core<B> {
         self.check_possible(needed)?;
         let (limit, reserved) = self.allowance_and_reserved(self.cap());
         let capacity = self.config.backend.capacity;
-        for (cause, most) in [(Shortage::Limit, limit), (Shortage::Backend, capacity)] {
+        for (cause, most) in [(Cause::Limit, limit), (Cause::Memory, capacity)] {
             // Other allocators can take a pool past what it is to leave free.
             let missing = (reserved + needed).saturating_sub(most);
             if needed > 0 && missing > 0 {
@@ -126,7 +134,7 @@ impl<B: Backend> Core<B> {
             (unit, needed) = (1, worst_pad + StoreOf::<B>::HEADER + request.size);
         }
         if needed > max_chunk {
-            return Err(Refusal::Hopeless(Shortage::Backend));
+            return Err(Refusal::Hopeless(Cause::Memory));
         }
         let most = self.room(needed, unit, None)?.min(max_chunk / unit * unit);
         self.check_chunk_count()?;

@@ -12,10 +12,12 @@ pub enum Limit {
     None,
     /// At most this many bytes.
     Bytes(usize),
-    /// At most this share of the device's memory, from 0 to 1.
+    /// At most this share of the device's memory, from 0 to 1. On the host, that memory is what the
+    /// process's cgroup allows.
     Fraction(f64),
     /// The pool grows only while this many bytes of the device stay free for other allocators. The
-    /// device is asked before each growth.
+    /// device is asked before each growth. On the host, what any pool holds is not free even if it has
+    /// not been touched.
     LeaveFree(usize),
 }
 

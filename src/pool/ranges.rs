@@ -43,11 +43,8 @@ impl<B: Backend> Core<B> {
         }
         let needed = self.footprint(want.request).next_multiple_of(ranges.page);
         self.room(needed, ranges.page, None)?;
-        // Moving pages takes more addresses than there is memory.
-        let useful = self.cap().most.saturating_mul(4);
-        let span = ranges.span.min(if want.side == Side::Small { SMALL_SPAN } else { usize::MAX });
-        let span = (span.min(useful) / ranges.page * ranges.page).max(needed);
-        let range = self.reserve_range(span, needed, ranges)?;
+        let range =
+            self.reserve_range(self.next_span(needed, want.side, ranges), needed, ranges)?;
 
         let mut state = self.state.lock();
         let chunk = state.add_range(range, true, want.side, ranges);
@@ -58,6 +55,20 @@ impl<B: Backend> Core<B> {
                 _ = self.release_range_if_empty(chunk);
             }
         })
+    }
+
+    /// The size of a new range whose first block takes `needed` bytes, in whole pages.
+    fn next_span(&self, needed: usize, side: Side, ranges: Ranges) -> usize {
+        // Moving pages takes more addresses than there is memory.
+        let useful = self.cap().most.saturating_mul(4);
+        let most = ranges.span.min(if side == Side::Small { SMALL_SPAN } else { usize::MAX });
+        let mut span = most.min(useful);
+        if self.config.backend.address_limit.is_some() {
+            // Each range doubles the pool, and more requests of this size leave none of it unused.
+            let reserved = self.state.lock().reserved.now();
+            span = span.min(reserved).max(self.step(side).min(useful)) / needed * needed;
+        }
+        (span / ranges.page * ranges.page).max(needed)
     }
 
     pub fn reserve_range(

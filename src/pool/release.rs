@@ -19,7 +19,7 @@ use std::{cmp::Reverse, ops::Range, sync::Arc};
 
 /// The least bytes that are worth one more hole, where there are `holes` already.
 ///
-/// Each splits a mapping of the operating system's, and a process can have only so many. A plain cap
+/// Each makes growth slower, and can split a mapping of the operating system's. A plain cap
 /// would let small holes keep a large free block from ever going back, so the price rises instead.
 fn least_for_hole(holes: usize) -> usize {
     const FREE_OF_CHARGE: usize = 8192;

@@ -4,6 +4,7 @@ use super::{
     Error, Reason, Shortage,
     allocation::Allocation,
     core::{Core, Request},
+    explain::Cause,
     grow::Refusal,
     serve::Want,
     state::{Grant, StoreOf},
@@ -11,7 +12,7 @@ use super::{
 };
 use crate::{
     arena::padding,
-    backend::{Backend, BackendError, Ranges},
+    backend::{Backend, BackendError, Ranges, Resource},
     block::Store,
 };
 use std::{ops::Range, sync::Arc};
@@ -32,7 +33,9 @@ impl<B: Backend> Core<B> {
             let span = self.footprint(most).next_multiple_of(ranges.page);
             let range =
                 self.reserve_range(span, span, ranges).map_err(|refusal| match refusal {
-                    Refusal::Short { cause, .. } => Refusal::Hopeless(cause),
+                    Refusal::Short { cause, .. } if !self.could_reserve(span, cause) => {
+                        Refusal::Hopeless(cause)
+                    }
                     refusal => refusal,
                 })?;
             // Only an inline descriptor takes any memory yet.
@@ -55,12 +58,19 @@ impl<B: Backend> Core<B> {
             }
         });
         if let Err(Error::OutOfMemory(report)) = &mut outcome
-            && (report.cause, report.reason) == (Shortage::Backend, Reason::TooLarge)
+            && ((report.cause, report.reason) == (Shortage::Backend, Reason::TooLarge)
+                || report.exhausted == Some(Resource::Addresses))
         {
             // What it could not have is its addresses.
             report.requested = most.size;
         }
         outcome
+    }
+
+    /// Whether a range of `span` bytes that was refused for `cause` could be had once others are gone.
+    fn could_reserve(&self, span: usize, cause: Cause) -> bool {
+        cause == Cause::Exhausted(Resource::Mappings)
+            || self.config.backend.address_limit.is_some_and(|limit| span <= limit)
     }
 
     /// Gives a growable block at `address` room for `size` bytes.

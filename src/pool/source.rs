@@ -1,7 +1,7 @@
 //! The pool's calls on its backend to take and return memory, counted.
 
 use super::observer::{Observer, PoolEvent};
-use crate::backend::{Backend, BackendError, Region, StoreChoice};
+use crate::backend::{Backend, BackendError, Region, Resource, StoreChoice};
 use std::sync::{
     Arc,
     atomic::{AtomicU64, Ordering},
@@ -141,7 +141,9 @@ pub(super) fn with_smaller_sizes<T>(
     let mut size = preferred;
     loop {
         match take(size) {
-            Err(BackendError::OutOfMemory) if size > least => {
+            Err(BackendError::OutOfMemory | BackendError::Exhausted(Resource::Addresses))
+                if size > least =>
+            {
                 size = (size / 2 / unit * unit).max(least)
             }
             outcome => return outcome,

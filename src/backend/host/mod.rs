@@ -1,10 +1,14 @@
 //! CPU memory, straight from the operating system.
 
+#[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "other_systems.rs")]
+mod limits;
 #[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod os;
 
 use super::{Backend, BackendError, CpuMemory, Properties, Ranges, Region, Span};
+use limits::untouched;
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     convert::Infallible,
@@ -15,6 +19,9 @@ const ALIGNMENT: usize = 64;
 
 /// Small enough that a process can have two thousand pools.
 const RANGE_SPAN: usize = 1 << if usize::BITS >= 64 { 36 } else { 28 };
+
+/// Where the process's addresses are limited, one range takes at most one part in this many of them.
+const RANGES_PER_ADDRESS_LIMIT: usize = 64;
 
 /// CPU memory, on Linux, macOS and Windows. Buffers are aligned to 64 bytes and deref to slices.
 #[derive(Clone, Copy, Debug, Default)]
@@ -32,6 +39,16 @@ fn pointer(address: usize) -> *mut u8 {
     ptr::with_exposed_provenance_mut(address)
 }
 
+/// Runs `call`, which gives `size` bytes at `address` back to the system.
+fn returning(
+    address: usize,
+    size: usize,
+    call: impl FnOnce(*mut u8) -> Result<(), BackendError>,
+) -> Result<(), BackendError> {
+    untouched::revoke(address..address + size);
+    call(pointer(address)).inspect_err(|_| untouched::grant(address..address + size))
+}
+
 // SAFETY: regions are fresh, page-aligned, private mappings or aligned blocks from `malloc`, whose provenance is
 // exposed.
 // They are readable and writable once committed, and every operation is synchronous.
@@ -44,10 +61,14 @@ unsafe impl Backend for Host {
 
     fn properties(&self) -> Properties {
         let page = os::page_size();
-        let ranges = Some(Ranges::new(page, RANGE_SPAN));
+        // A limit that leaves room for ranges of the usual size changes nothing.
+        let address_limit =
+            os::address_limit().filter(|limit| limit / RANGES_PER_ADDRESS_LIMIT < RANGE_SPAN);
+        let span = address_limit.map_or(RANGE_SPAN, |limit| limit / RANGES_PER_ADDRESS_LIMIT);
         Properties {
             granularity: page,
-            ranges,
+            ranges: Some(Ranges::new(page, span)),
+            address_limit,
             has_exact_sizes: true,
             ..Properties::new(ALIGNMENT)
         }
@@ -56,15 +77,13 @@ unsafe impl Backend for Host {
     fn allocate(&self, size: usize) -> Result<Region<()>, BackendError> {
         let region = self.reserve_range(size)?;
         // SAFETY: the range was just reserved, and nobody else knows of it.
-        unsafe {
-            os::commit(pointer(region.address), size).inspect_err(|_| _ = self.release(&region))?;
-        }
+        unsafe { self.map(&region, 0, size).inspect_err(|_| _ = self.release_range(&region)) }?;
         Ok(region)
     }
 
     unsafe fn release(&self, region: &Region<()>) -> Result<(), BackendError> {
         // SAFETY: the caller gives up the whole of a region from `os::reserve`.
-        unsafe { os::release(pointer(region.address), region.size) }
+        returning(region.address, region.size, |start| unsafe { os::release(start, region.size) })
     }
 
     /// From `malloc`, which memory checkers watch.
@@ -73,12 +92,22 @@ unsafe impl Backend for Host {
             Layout::from_size_align(size.max(1), ALIGNMENT).or(Err(BackendError::OutOfMemory))?;
         // SAFETY: the size is not zero.
         match unsafe { System.alloc(layout) }.expose_provenance() {
-            0 => Err(BackendError::OutOfMemory),
-            address => Ok(Region::new(address, size, ())),
+            0 => {
+                // `malloc` does not say what it lacked. If that was addresses or mappings, this does.
+                let range = self.reserve_range(layout.size())?;
+                // SAFETY: the range was just reserved, and none of it is mapped.
+                _ = unsafe { self.release_range(&range) };
+                Err(BackendError::OutOfMemory)
+            }
+            address => {
+                untouched::grant(address..address + size);
+                Ok(Region::new(address, size, ()))
+            }
         }
     }
 
     unsafe fn release_exact(&self, region: &Region<()>) -> Result<(), BackendError> {
+        untouched::revoke(region.address..region.address + region.size);
         // SAFETY: the caller gives up what `allocate_exact` got with this layout.
         unsafe {
             System.dealloc(
@@ -89,15 +118,10 @@ unsafe impl Backend for Host {
         Ok(())
     }
 
-    /// Known on Linux. Pages that are mapped but not yet touched count as free.
+    /// Known on Linux, where the figures are those of the machine or of the process's cgroups, whichever
+    /// are lower. Pages that any `Host` has granted are not free, even before they are touched.
     fn free_and_total(&self) -> Option<(usize, usize)> {
-        let table =
-            cfg!(target_os = "linux").then(|| std::fs::read_to_string("/proc/meminfo"))?.ok()?;
-        let bytes = |name| {
-            let value = table.lines().find_map(|line| line.strip_prefix(name))?;
-            Some(value.trim_end_matches("kB").trim().parse::<usize>().ok()?.saturating_mul(1024))
-        };
-        bytes("MemAvailable:").zip(bytes("MemTotal:"))
+        limits::free_and_total()
     }
 
     fn reserve_range(&self, size: usize) -> Result<Region<()>, BackendError> {
@@ -110,8 +134,11 @@ unsafe impl Backend for Host {
         offset: usize,
         size: usize,
     ) -> Result<(), BackendError> {
+        let address = range.address + offset;
         // SAFETY: the caller names unmapped pages of one of our ranges.
-        unsafe { os::commit(pointer(range.address + offset), size) }
+        unsafe { os::commit(pointer(address), size) }?;
+        untouched::grant(address..address + size);
+        Ok(())
     }
 
     unsafe fn unmap(
@@ -121,12 +148,12 @@ unsafe impl Backend for Host {
         size: usize,
     ) -> Result<(), BackendError> {
         // SAFETY: the caller names unused pages of one of our ranges.
-        unsafe { os::decommit(pointer(range.address + offset), size) }
+        returning(range.address + offset, size, |start| unsafe { os::decommit(start, size) })
     }
 
     unsafe fn release_range(&self, range: &Region<()>) -> Result<(), BackendError> {
-        // SAFETY: ranges and chunks are the same to the system, and so is the caller's promise.
-        unsafe { self.release(range) }
+        // SAFETY: the caller gives up the whole of a range from `os::reserve`, with nothing mapped.
+        unsafe { os::release(pointer(range.address), range.size) }
     }
 
     unsafe fn zero(&self, target: Span<'_, Self>) -> Result<(), BackendError> {

@@ -1,6 +1,6 @@
 //! Reserving and committing pages with `VirtualAlloc`.
 
-use crate::backend::BackendError;
+use crate::backend::{BackendError, Resource};
 use windows_sys::Win32::{
     Foundation::{ERROR_COMMITMENT_LIMIT, ERROR_NOT_ENOUGH_MEMORY, ERROR_OUTOFMEMORY},
     System::Memory::{
@@ -14,11 +14,20 @@ pub fn page_size() -> usize {
     4096
 }
 
+/// Windows has no such setting.
+pub fn address_limit() -> Option<usize> {
+    None
+}
+
 pub fn reserve(size: usize) -> Result<*mut u8, BackendError> {
     // SAFETY: with no address given, the new reservation replaces nothing.
     let start = unsafe { VirtualAlloc(std::ptr::null(), size, MEM_RESERVE, PAGE_NOACCESS) };
     // With valid flags only the size can be at fault, though a vast one is called an invalid argument.
-    if start.is_null() { Err(BackendError::OutOfMemory) } else { Ok(start.cast()) }
+    if start.is_null() {
+        Err(BackendError::Exhausted(Resource::Addresses))
+    } else {
+        Ok(start.cast())
+    }
 }
 
 /// # Safety

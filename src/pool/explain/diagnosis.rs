@@ -2,7 +2,7 @@
 
 use super::{OutOfMemory, Reason, Shortage};
 use crate::{
-    backend::Backend,
+    backend::{Backend, Resource},
     block::BlockState,
     pool::{Error, budget::Account, core::Core, state::State, streams::SIDES},
 };
@@ -10,21 +10,36 @@ use std::sync::Arc;
 
 const HOLDERS: usize = 5;
 
+/// What kept a pool from growing.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cause {
+    Limit,
+    /// The backend has no more memory.
+    Memory,
+    Exhausted(Resource),
+}
+
 impl<B: Backend> Core<B> {
     /// `is_hopeless` if the request would not fit an empty pool.
     #[cold]
     pub fn out_of_memory(
         &self,
         requested: usize,
-        cause: Shortage,
+        cause: Cause,
         is_hopeless: bool,
         may_release: bool,
         keeps_apart: bool,
     ) -> Error {
+        let (cause, exhausted) = match cause {
+            Cause::Limit => (Shortage::Limit, None),
+            Cause::Memory => (Shortage::Backend, None),
+            Cause::Exhausted(resource) => (Shortage::Backend, Some(resource)),
+        };
         let device = self.source.backend.free_and_total();
         let limit = self.allowance(self.cap());
         let (mut report, free_in_graphs) = self.describe(requested, cause, None, device);
         report.limit = (limit < usize::MAX).then_some(limit);
+        report.exhausted = exhausted;
 
         let (free, total) = device.unwrap_or((0, 0));
         let room = match cause {
@@ -37,6 +52,8 @@ impl<B: Backend> Core<B> {
         let others = total.saturating_sub(free).saturating_sub(report.reserved_bytes);
         report.reason = match () {
             _ if is_hopeless => Reason::TooLarge,
+            // The remaining reasons are about memory.
+            _ if exhausted.is_some() => Reason::Full,
             _ if keeps_apart && report.largest_free_block >= requested => Reason::KeptApart,
             _ if with_idle >= requested && room < requested && may_release => Reason::Fragmented,
             _ if with_idle >= requested && room < requested => Reason::Capturing,
@@ -60,7 +77,7 @@ impl<B: Backend> Core<B> {
         // Room in the budget would not help, so nothing should be evicted or waited for.
         let (most, capacity) = (self.cap().most, self.config.backend.capacity);
         if whole > most.min(capacity) && whole <= budget.usage().limit {
-            let cause = if whole > most { Shortage::Limit } else { Shortage::Backend };
+            let cause = if whole > most { Cause::Limit } else { Cause::Memory };
             return self.out_of_memory(requested, cause, true, true, false);
         }
         let device = self.source.backend.free_and_total();
@@ -90,6 +107,7 @@ impl<B: Backend> Core<B> {
                 requested,
                 cause,
                 reason: Reason::Full,
+                exhausted: None,
                 limit: None,
                 budget: None,
                 live_bytes: stats.live_bytes,

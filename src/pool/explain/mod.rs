@@ -4,6 +4,7 @@ mod diagnosis;
 mod holders;
 mod out_of_memory;
 
+pub(super) use diagnosis::Cause;
 pub use holders::{Holding, LeakReport};
 pub use out_of_memory::{OutOfMemory, Reason, Shortage};
 

@@ -1,6 +1,7 @@
 //! The report on a request that did not fit.
 
 use super::{Bytes, Holding};
+use crate::backend::Resource;
 use std::{fmt, sync::Arc};
 
 /// The state of a pool when it refused a request. It prints in a few lines; sizes are in bytes.
@@ -13,6 +14,8 @@ pub struct OutOfMemory {
     pub cause: Shortage,
     /// Why there was no room, and so [what to try](Reason::advice).
     pub reason: Reason,
+    /// What the backend lacked, if that was not memory.
+    pub exhausted: Option<Resource>,
     /// The limit of the budget that refused it, or else the pool's if it has one.
     pub limit: Option<usize>,
     /// The name of that budget.
@@ -95,16 +98,26 @@ impl Reason {
 impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "out of memory: {} ", Bytes(self.requested))?;
-        match (self.cause, self.limit) {
-            (Shortage::Backend, _) | (_, None) => {
+        match (self.exhausted, self.cause, self.limit) {
+            (Some(resource), ..) => write!(f, "needs more {resource} than the process has left")?,
+            (_, Shortage::Backend, _) | (.., None) => {
                 f.write_str("is more than the backend can give")?
             }
-            (_, Some(limit)) => write!(f, "would pass the limit of {}", Bytes(limit))?,
+            (.., Some(limit)) => write!(f, "would pass the limit of {}", Bytes(limit))?,
         }
         if let Some(budget) = &self.budget {
             write!(f, " of budget {budget:?}")?;
         }
-        write!(f, "\n  {}", self.reason.advice())?;
+        let advice = match self.exhausted {
+            Some(Resource::Addresses) => {
+                "ask for less, drop buffers or pools, or raise `ulimit -v` if it is set"
+            }
+            Some(Resource::Mappings) => {
+                "keep fewer pools, growable buffers and mapped files, or raise `vm.max_map_count`"
+            }
+            None => self.reason.advice(),
+        };
+        write!(f, "\n  {advice}")?;
         write!(f, "\n  pool: {} live, {} idle", Bytes(self.live_bytes), Bytes(self.idle_bytes))?;
         let held = [
             (self.fenced_bytes, "streams"),

@@ -1,0 +1,26 @@
+//! The counterpart of `linux/` for other systems, whose free memory is not known.
+
+pub fn free_and_total() -> Option<(usize, usize)> {
+    None
+}
+
+/// With no figure of free memory to correct, grants are not listed.
+pub mod untouched {
+    use std::ops::Range;
+
+    pub fn grant(_span: Range<usize>) {}
+
+    pub fn revoke(_span: Range<usize>) {}
+}
+
+/// These systems set no low bound on a process's mappings.
+#[cfg(unix)]
+pub mod map_count {
+    pub fn may_split() -> bool {
+        true
+    }
+
+    pub fn is_exhausted() -> bool {
+        false
+    }
+}

@@ -1,0 +1,8 @@
+//! Host pools under Linux's limits on a process: memory, addresses and mappings.
+
+#![cfg(target_os = "linux")]
+
+mod addresses;
+mod mappings;
+mod rig;
+mod untouched;
