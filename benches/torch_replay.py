@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
-"""Replay an RMM log through real PyTorch on a GPU, to check the models in `device-buddy replay`.
+"""Replay RMM logs through real PyTorch on a GPU, to check the models in `device-buddy replay`.
 
-    benches/torch_replay.py traces/llm_decode.csv.gz [--expandable] [--limit BYTES]
+    benches/torch_replay.py traces/*.gz [--expandable] [--limit BYTES]
 
-It prints one JSON object, whose figures belong beside those under `models` in `replay --json`.
-For a snapshot or an untidy log, first write a clean one with `device-buddy replay --log`.
+It prints one JSON object a log, whose figures belong beside those under `models` in `replay --json`.
+The time is that of a second, warm pass, and includes Python's own. For a snapshot or an untidy log,
+first write a clean one with `device-buddy replay --log`.
 """
 import argparse
 import csv
@@ -12,9 +13,13 @@ import gzip
 import json
 import os
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+# A line, a pointer, and for an allocation its size and stream.
+Step = tuple[int, str, tuple[int, Any] | None]
 
 
 def rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
@@ -23,30 +28,42 @@ def rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
         yield from enumerate(csv.DictReader(file), start=2)
 
 
-def replay(torch: Any, path: Path) -> int | None:
-    """Returns the line at which memory ran out, if it did."""
+def read(torch: Any, path: Path) -> list[Step]:
     default = torch.cuda.default_stream()
     streams = {"0": default, "0x0": default, "0x1": default}
-    live: dict[str, int] = {}
+    steps: list[Step] = []
     for line, row in rows(path):
-        if row["Action"] == "free" and row["Pointer"] in live:
-            torch.cuda.caching_allocator_delete(live.pop(row["Pointer"]))
+        if row["Action"] == "free":
+            steps.append((line, row["Pointer"], None))
         elif row["Action"] == "allocate" and int(row["Size"]) > 0:
             name = row.get("Stream", "0")
             if name not in streams:
                 streams[name] = torch.cuda.Stream()
-            try:
-                live[row["Pointer"]] = torch.cuda.caching_allocator_alloc(
-                    int(row["Size"]), stream=streams[name]
-                )
-            except torch.cuda.OutOfMemoryError:
-                return line
-    return None
+            steps.append((line, row["Pointer"], (int(row["Size"]), streams[name])))
+    return steps
+
+
+def replay(torch: Any, steps: list[Step]) -> int | None:
+    """Returns the line at which memory ran out, if it did. Leaves nothing allocated."""
+    live: dict[str, int] = {}
+    try:
+        for line, pointer, request in steps:
+            if request is not None:
+                try:
+                    live[pointer] = torch.cuda.caching_allocator_alloc(request[0], stream=request[1])
+                except torch.cuda.OutOfMemoryError:
+                    return line
+            elif pointer in live:
+                torch.cuda.caching_allocator_delete(live.pop(pointer))
+        return None
+    finally:
+        for address in live.values():
+            torch.cuda.caching_allocator_delete(address)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Replay an RMM log through PyTorch on a GPU.")
-    parser.add_argument("trace", type=Path)
+    parser = argparse.ArgumentParser(description="Replay RMM logs through PyTorch on a GPU.")
+    parser.add_argument("traces", type=Path, nargs="+")
     parser.add_argument("--expandable", action="store_true", help="use expandable segments")
     parser.add_argument("--limit", type=int, metavar="BYTES", help="the most to reserve")
     args = parser.parse_args()
@@ -64,16 +81,25 @@ def main() -> None:
         total = torch.cuda.get_device_properties(0).total_memory
         torch.cuda.set_per_process_memory_fraction(min(args.limit / total, 1.0))
 
-    failed_at_line = replay(torch, args.trace)
-    result = {
-        "trace": str(args.trace),
-        "device": torch.cuda.get_device_name(),
-        "torch": torch.__version__,
-        "expandable": args.expandable,
-        "peak_reserved_bytes": torch.cuda.max_memory_reserved(),
-        "failed_at_line": failed_at_line,
-    }
-    print(json.dumps(result))
+    for trace in args.traces:
+        steps = read(torch, trace)
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        failed_at_line = replay(torch, steps)
+        peak = torch.cuda.max_memory_reserved()
+        start = time.perf_counter_ns()
+        is_whole = replay(torch, steps) is None
+        warm = (time.perf_counter_ns() - start) / max(len(steps), 1)
+        result = {
+            "trace": str(trace),
+            "device": torch.cuda.get_device_name(),
+            "torch": torch.__version__,
+            "expandable": args.expandable,
+            "peak_reserved_bytes": peak,
+            "failed_at_line": failed_at_line,
+            "warm_ns_per_operation": round(warm) if is_whole else None,
+        }
+        print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":

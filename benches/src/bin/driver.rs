@@ -20,7 +20,6 @@ type Row = (&'static str, Vec<f64>);
 
 fn main() -> Outcome {
     let Some(context) = gpu::any_device()? else { return Ok(()) };
-    // A dry run lets CI see that this program works. Its times mean nothing, and are not printed.
     let is_dry_run = gpu::is_stand_in(&context)?;
     let sizes = if is_dry_run { &SIZES[..1] } else { &SIZES };
     let mut rows = Vec::new();
@@ -35,7 +34,7 @@ fn main() -> Outcome {
         rows.push((name, vec![stream_ordered(&context, threshold)?]));
     }
     if is_dry_run {
-        println!("This benchmark needs a GPU, and this is a stand-in: it ran, but has no figures.");
+        println!("{}", gpu::NO_FIGURES);
         return Ok(());
     }
     println!("Median microseconds; several columns are for {SIZES:?} MiB.");

@@ -29,7 +29,6 @@ impl Subject for Cudarc {
 
 fn main() -> Outcome {
     let Some(context) = gpu::any_device()? else { return Ok(()) };
-    // A dry run lets CI see that this program works. Its times mean nothing, and are not printed.
     let is_dry_run = gpu::is_stand_in(&context)?;
 
     let workloads = Workload::from_arguments()?;
@@ -37,7 +36,7 @@ fn main() -> Outcome {
     let races =
         workloads.iter().map(|it| race(&context, it, rounds)).collect::<Outcome<Vec<_>>>()?;
     if is_dry_run {
-        println!("This benchmark needs a GPU, and this is a stand-in: it ran, but has no figures.");
+        println!("{}", gpu::NO_FIGURES);
         return Ok(());
     }
     let mean = print_table(workloads.iter().map(|workload| &*workload.name), &races);

@@ -7,7 +7,8 @@ mod captures;
 mod graphs;
 mod streams;
 
-use cudarc::driver::{CudaContext, DriverError};
+use cudarc::driver::{CudaContext, DriverError, LaunchConfig, PushKernelArg};
+use device_buddy::{Pool, backend::Cuda};
 use device_buddy_benches::{Outcome, gpu};
 use std::{env, process::Command, sync::Arc, time::Duration};
 
@@ -31,6 +32,9 @@ const GROUPS: [(&str, Group); 9] = [
 
 fn main() -> Outcome {
     if let Some(name) = env::args().nth(1) {
+        if name == "overrun" {
+            return overrun(&CudaContext::new(0)?);
+        }
         let (_, group) = GROUPS.iter().find(|(it, _)| *it == name).ok_or("no such group")?;
         // The stand-in would otherwise end this process for the rules that it breaks.
         let _harness = stand_in_cuda::Gpu::acquire().map(std::mem::ManuallyDrop::new);
@@ -48,6 +52,18 @@ fn main() -> Outcome {
         }
     }
     if failed.is_empty() { Ok(()) } else { Err(format!("no answer from {failed:?}").into()) }
+}
+
+/// Writes past a pooled buffer, to see whether compute-sanitizer finds that.
+fn overrun(context: &Arc<CudaContext>) -> Outcome {
+    let (saxpy, pool) = (gpu::load_saxpy(context)?, Pool::builder(Cuda::new(context)?).build()?);
+    let (x, mut y) = (pool.alloc_zeroed::<f32>(128)?, pool.alloc_zeroed::<f32>(64)?);
+    let mut launch = pool.stream().launch_builder(&saxpy);
+    // SAFETY: none; the kernel is meant to write past `y`, in a process that does nothing else.
+    unsafe {
+        launch.arg(&1f32).arg(&x).arg(&mut y).arg(&65u32).launch(LaunchConfig::for_num_elems(65))
+    }?;
+    Ok(context.synchronize()?)
 }
 
 fn code<T>(outcome: Result<T, DriverError>) -> u32 {

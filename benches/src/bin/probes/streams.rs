@@ -31,6 +31,13 @@ pub fn handles(context: &Arc<CudaContext>) -> Outcome {
     println!("the least mapping: {page} B");
 
     let stream = context.new_stream()?;
+    let mut passed = 0;
+    for _ in 0..100 {
+        stream.synchronize()?;
+        passed += u32::from(stream.record_event(None)?.try_is_complete()?);
+    }
+    println!("an event on an idle stream has passed at once: {passed} times in 100");
+
     let raw = stream.cu_stream();
     // SAFETY: no byte is read or written.
     let empty = unsafe {
