@@ -23,8 +23,8 @@ pub enum BackendError {
     /// The backend or the device cannot do this.
     #[error("not supported: {0}")]
     Unsupported(&'static str),
-    /// The call would break a graph capture. Where the pool did not begin that capture, nothing that
-    /// needs the driver works on its stream until it has ended.
+    /// The call would break a graph capture. It has had no effect, and works again once the capture has
+    /// ended.
     #[error("this cannot be done while a graph is being captured")]
     Capturing,
     /// A call to the driver or the operating system failed.

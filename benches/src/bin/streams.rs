@@ -1,10 +1,11 @@
 //! What streams cost in memory, order and driver calls. The stand-in driver counts these; nothing
 //! here is a time, or a GPU's figure.
 
-use cudarc::driver::CudaContext;
-use device_buddy::{Pool, backend::Cuda};
-use device_buddy_benches::Outcome;
-use stand_in_cuda::Gpu;
+use cudarc::driver::{CudaContext, LaunchConfig, PushKernelArg};
+use device_buddy::{Pool, backend::Cuda, interop::cudarc::OnStream};
+use device_buddy_benches::{Outcome, gpu::load_saxpy};
+use stand_in_cuda::{Gpu, StandIn};
+use std::sync::Arc;
 
 const STEPS: usize = 100;
 const MIB: usize = 1 << 20;
@@ -50,6 +51,47 @@ fn main() -> Outcome {
         // SAFETY: the memory is never read.
         let theirs = calls(&|| Ok(unsafe { stream.alloc::<u8>(MIB) }.map(drop)?))?;
         println!("{name:>10} stream: pool {ours}, cudarc {theirs}");
+    }
+    across_streams(driver, &context)
+}
+
+fn across_streams(driver: &StandIn, context: &Arc<CudaContext>) -> Outcome {
+    let (home, side, saxpy) = (context.new_stream()?, context.new_stream()?, load_saxpy(context)?);
+    let pool = Pool::builder(Cuda::on_stream(&home)?).build()?;
+    let calls = |work: &mut dyn FnMut() -> Outcome| -> Outcome<f64> {
+        let mut steps = || (0..STEPS).try_for_each(|_| work()).map(|()| driver.calls());
+        let before = steps()?;
+        Ok((steps()? - before) as f64 / STEPS as f64)
+    };
+    macro_rules! launch {
+        ($stream:expr, $x:expr, $y:expr) => {{
+            let mut launch = $stream.launch_builder(&saxpy);
+            launch.arg(&1.0f32).arg($x).arg($y).arg(&1u32);
+            // SAFETY: the arguments match the kernel, and hold one value each.
+            Ok(unsafe { launch.launch(LaunchConfig::for_num_elems(1)) }.map(drop)?)
+        }};
+    }
+    println!("\nDriver calls for a launch on two buffers:");
+    for (name, stream) in [("the home stream", &home), ("another", &side)] {
+        let (x, mut y) = (pool.alloc_zeroed::<f32>(1)?, pool.alloc_zeroed::<f32>(1)?);
+        let plain = calls(&mut || launch!(stream, &x, &mut y))?;
+        let explicit = calls(&mut || {
+            let (x, y) = (OnStream::read(&x, stream)?, OnStream::write(&mut y, stream)?);
+            launch!(stream, &x, &y)
+        })?;
+        let (x, mut y) = (home.alloc_zeros::<f32>(1)?, home.alloc_zeros::<f32>(1)?);
+        let theirs = calls(&mut || launch!(stream, &x, &mut y))?;
+        println!("on {name}: plain {plain}, OnStream {explicit}, cudarc {theirs}");
+    }
+
+    println!("\nDriver calls for a buffer that one stream fills and another overwrites:");
+    for (name, keeps_up) in [("far behind", false), ("keeping up", true)] {
+        let done = |queued: Result<(), _>| {
+            Ok(queued.map(|()| _ = keeps_up.then(|| driver.run_pending()))?)
+        };
+        let ours = calls(&mut || done(side.memset_zeros(&mut pool.alloc_zeroed::<u8>(8 * MIB)?)))?;
+        let theirs = calls(&mut || done(side.memset_zeros(&mut home.alloc_zeros::<u8>(8 * MIB)?)))?;
+        println!("with the device {name}: pool {ours}, cudarc {theirs}");
     }
     Ok(())
 }

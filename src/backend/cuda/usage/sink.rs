@@ -76,9 +76,8 @@ impl Drop for Sink {
     fn drop(&mut self) {
         if self.end.as_ref().is_none_or(|end| end.event().and_then(|it| it.synchronize()).is_ok()) {
             // SAFETY: this is the memory's owner, and the work on it has ended.
-            release(|| {
-                self.stream.context.run_relaxed(|| unsafe { call!(cuMemFree_v2(self.address)) })
-            });
+            let free = || unsafe { call!(cuMemFree_v2(self.address)) };
+            release(|| self.stream.context.run_relaxed(free));
         }
     }
 }
