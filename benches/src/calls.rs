@@ -48,7 +48,7 @@ pub unsafe fn look_up<F: Copy>(name: &str) -> Option<F> {
 }
 
 /// The code of `cuStreamGetCaptureInfo`, and the graph that `stream` is captured into.
-pub fn capture_info(stream: sys::CUstream) -> (u32, sys::CUgraph) {
+pub fn capture_info(stream: &CudaStream) -> (u32, sys::CUgraph) {
     type Ask = unsafe extern "C" fn(
         sys::CUstream,
         *mut u32,
@@ -62,8 +62,8 @@ pub fn capture_info(stream: sys::CUstream) -> (u32, sys::CUgraph) {
     static ASK: LazyLock<Option<Ask>> =
         LazyLock::new(|| unsafe { look_up("cuStreamGetCaptureInfo_v2") });
     let code = ASK.map_or(500, |ask| {
-        // SAFETY: the driver checks the handle, and writes the three results.
-        unsafe { ask(stream, &mut status, &mut id, &mut graph, 0, 0) }
+        // SAFETY: the stream is alive, and the call writes the three results.
+        unsafe { ask(stream.cu_stream(), &mut status, &mut id, &mut graph, 0, 0) }
     });
     (code, graph)
 }

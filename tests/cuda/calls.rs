@@ -1,7 +1,7 @@
 //! What the pool's work costs in driver calls and host waits.
 
 use crate::rig::*;
-use cudarc::driver::{LaunchConfig, PushKernelArg};
+use cudarc::driver::{CudaSlice, CudaStream, LaunchConfig, PushKernelArg};
 
 #[test]
 fn warm_allocation_and_drop_make_no_driver_call() {
@@ -87,6 +87,13 @@ fn a_huge_block_goes_back_once_its_work_has_ended() {
     assert_eq!((driver.used_memory(0), pool.stats().reserved_bytes), (2 * MIB, 2 * MIB));
 }
 
+fn add_slices(saxpy: &Saxpy, stream: &CudaStream, x: &CudaSlice<f32>, y: &mut CudaSlice<f32>) {
+    let mut launch = stream.launch_builder(&saxpy.0);
+    launch.arg(&1.0f32).arg(x).arg(y).arg(&(LEN as u32));
+    // SAFETY: the arguments match the kernel, and hold at least `LEN` values.
+    unsafe { launch.launch(LaunchConfig::for_num_elems(LEN as u32)) }.unwrap();
+}
+
 /// The driver calls of `work` once it is warm.
 fn calls_of(driver: &stand_in_cuda::StandIn, mut work: impl FnMut()) -> u64 {
     (0..8).for_each(|_| work());
@@ -104,17 +111,11 @@ fn a_launch_makes_no_more_calls_than_with_cudarcs_slices() {
         let pool = pool_on(&home);
         for stream in [&home, &side, &context.per_thread_stream()] {
             let [x, mut y] = [LEN; 2].map(|len| home.alloc_zeros::<f32>(len).unwrap());
-            let theirs = calls_of(driver, || {
-                let mut launch = stream.launch_builder(&saxpy.0);
-                launch.arg(&1.0f32).arg(&x).arg(&mut y).arg(&(LEN as u32));
-                // SAFETY: the arguments match the kernel, and hold `LEN` values.
-                unsafe { launch.launch(LaunchConfig::for_num_elems(LEN as u32)) }.unwrap();
-            });
+            let theirs = calls_of(driver, || add_slices(&saxpy, stream, &x, &mut y));
             let [x, mut y] = [LEN; 2].map(|len| pool.alloc_zeroed::<f32>(len).unwrap());
             let plain = calls_of(driver, || saxpy.add_plainly(stream, &x, &mut y).unwrap());
             let explicit = calls_of(driver, || saxpy.add(stream, &x, &mut y).unwrap());
-            println!("{plain} and {explicit} against {theirs}");
-            assert!(plain.max(explicit) <= theirs);
+            assert!(plain.max(explicit) <= theirs, "{plain} and {explicit} against {theirs}");
         }
     }
 }
@@ -124,18 +125,23 @@ fn a_buffer_from_a_producer_to_a_consumer_makes_fewer_calls_than_cudarcs() {
     let Some(gpu) = Gpu::acquire_stand_in() else { return };
     let (driver, context) = (gpu.stand_in().unwrap(), context());
     let [producer, consumer] = [(); 2].map(|()| context.new_stream().unwrap());
-    let pool = pool_on(&producer);
+    let (pool, saxpy) = (pool_on(&producer), Saxpy::load(&context));
+    let mut sum = consumer.alloc_zeros::<f32>(LEN).unwrap();
     let theirs = calls_of(driver, || {
-        consumer.memset_zeros(&mut producer.alloc_zeros::<u8>(8 * MIB).unwrap()).unwrap();
+        add_slices(&saxpy, &consumer, &producer.alloc_zeros(2 * MIB).unwrap(), &mut sum);
     });
-    for keeps_up in [false, true] {
-        let hand_over = || {
-            consumer.memset_zeros(&mut pool.alloc_zeroed::<u8>(8 * MIB).unwrap()).unwrap();
+    let mut sum = filled(&pool, 0.0);
+    for (is_plain, keeps_up) in [(true, false), (true, true), (false, false), (false, true)] {
+        let mut hand_over = || {
+            let x = pool.alloc_zeroed(2 * MIB).unwrap();
+            match is_plain {
+                true => saxpy.add_plainly(&consumer, &x, &mut sum).unwrap(),
+                false => saxpy.add(&consumer, &x, &mut sum).unwrap(),
+            }
             keeps_up.then(|| driver.run_pending());
         };
-        let ours = calls_of(driver, hand_over);
-        println!("{ours} against {theirs}");
-        assert!(ours < theirs);
+        let ours = calls_of(driver, &mut hand_over);
+        assert!(ours < theirs, "{ours} against {theirs}");
         let created = driver.calls_to("cuEventCreate");
         hand_over();
         assert_eq!(driver.calls_to("cuEventCreate"), created);

@@ -106,7 +106,7 @@ fn queueing(stream: &Arc<CudaStream>) -> Outcome<Vec<Row>> {
             sys::cuThreadExchangeStreamCaptureMode(&mut mode).result()
         );
         time!("cuStreamIsCapturing", result::stream::is_capturing(raw));
-        time!("cuStreamGetCaptureInfo", Outcome::Ok(calls::capture_info(raw)));
+        time!("cuStreamGetCaptureInfo", Outcome::Ok(calls::capture_info(stream)));
         time!("cuMemsetD8Async", result::memset_d8_async(address, 0, 256, raw));
         time!("cuMemcpyDtoDAsync", result::memcpy_dtod_async(address, address + 256, 256, raw));
         time!("cuMemcpyHtoDAsync", sys::cuMemcpyHtoDAsync_v2(address, host, 256, raw).result());

@@ -84,14 +84,27 @@ fn across_streams(driver: &StandIn, context: &Arc<CudaContext>) -> Outcome {
         println!("on {name}: plain {plain}, OnStream {explicit}, cudarc {theirs}");
     }
 
-    println!("\nDriver calls for a buffer that one stream fills and another overwrites:");
+    println!("\nDriver calls for a buffer that one stream fills and a kernel on another reads:");
     for (name, keeps_up) in [("far behind", false), ("keeping up", true)] {
-        let done = |queued: Result<(), _>| {
-            Ok(queued.map(|()| _ = keeps_up.then(|| driver.run_pending()))?)
+        let calls = |work: &mut dyn FnMut() -> Outcome| {
+            calls(&mut || work().map(|()| _ = keeps_up.then(|| driver.run_pending())))
         };
-        let ours = calls(&mut || done(side.memset_zeros(&mut pool.alloc_zeroed::<u8>(8 * MIB)?)))?;
-        let theirs = calls(&mut || done(side.memset_zeros(&mut home.alloc_zeros::<u8>(8 * MIB)?)))?;
-        println!("with the device {name}: pool {ours}, cudarc {theirs}");
+        let mut y = pool.alloc_zeroed::<f32>(1)?;
+        let plain = calls(&mut || {
+            let x = pool.alloc_zeroed::<f32>(2 * MIB)?;
+            launch!(side, &x, &mut y)
+        })?;
+        let explicit = calls(&mut || {
+            let x = pool.alloc_zeroed::<f32>(2 * MIB)?;
+            let (x, y) = (OnStream::read(&x, &side)?, OnStream::write(&mut y, &side)?);
+            launch!(side, &x, &y)
+        })?;
+        let mut y = home.alloc_zeros::<f32>(1)?;
+        let theirs = calls(&mut || {
+            let x = home.alloc_zeros::<f32>(2 * MIB)?;
+            launch!(side, &x, &mut y)
+        })?;
+        println!("with the device {name}: plain {plain}, OnStream {explicit}, cudarc {theirs}");
     }
     Ok(())
 }

@@ -79,7 +79,7 @@ pub fn legacy_stream(context: &Arc<CudaContext>) -> Outcome {
     let (legacy, stream) = (context.default_stream(), context.per_thread_stream());
     let event = context.new_event(None)?;
     report("cuStreamIsCapturing of the legacy stream", &stream, || code(legacy.capture_status()))?;
-    report("cuStreamGetCaptureInfo of it", &stream, || calls::capture_info(legacy.cu_stream()).0)?;
+    report("cuStreamGetCaptureInfo of it", &stream, || calls::capture_info(&legacy).0)?;
     report("cuEventRecord on it", &stream, || code(event.record(&legacy)))?;
     Ok(())
 }

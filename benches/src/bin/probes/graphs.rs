@@ -25,7 +25,7 @@ fn begin(stream: &CudaStream, spin: &Spin) -> Outcome {
     }
     IS_DESTROYED.store(false, SeqCst);
     stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
-    let (graph, mut object) = (calls::capture_info(stream.cu_stream()).1, std::ptr::null_mut());
+    let (graph, mut object) = (calls::capture_info(stream).1, std::ptr::null_mut());
     // SAFETY: the graph is that of a running capture, and the destructor ignores its argument.
     unsafe {
         sys::cuUserObjectCreate(&mut object, std::ptr::dangling_mut(), Some(destroy), 1, 1)
@@ -58,7 +58,7 @@ pub fn user_objects(context: &Arc<CudaContext>) -> Outcome {
 
     begin(&stream, &spin)?;
     _ = stream.synchronize();
-    let (code, graph) = calls::capture_info(stream.cu_stream());
+    let (code, graph) = calls::capture_info(&stream);
     println!("an invalidated capture's info: code {code}, a graph: {}", !graph.is_null());
     calls::end_capture(&stream);
     report("an invalidated capture ends");

@@ -86,13 +86,14 @@ pub fn waits_for_kernels(context: &Arc<CudaContext>) -> Outcome {
 pub fn without_a_context(context: &Arc<CudaContext>) -> Outcome {
     let (stream, event) = (context.new_stream()?, context.new_event(None)?);
     let ask = || {
+        let (info, _) = calls::capture_info(&stream);
         let (stream, event) = (stream.cu_stream(), event.cu_event());
         let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
         // SAFETY: the stream and the event outlive this thread.
         unsafe {
             [
                 ("cuStreamIsCapturing", code(result::stream::is_capturing(stream))),
-                ("cuStreamGetCaptureInfo", calls::capture_info(stream).0),
+                ("cuStreamGetCaptureInfo", info),
                 ("cuEventRecord", code(result::event::record(event, stream))),
                 ("cuStreamWaitEvent", code(result::stream::wait_event(stream, event, flags))),
                 ("cuEventSynchronize", code(result::event::synchronize(event))),
