@@ -128,9 +128,18 @@ pub enum TraceFault {
         /// What is wrong.
         fault: SnapshotFault,
     },
-    /// The file is UTF-16 text.
-    #[error("the file is UTF-16; save it as UTF-8")]
+    /// The file is UTF-16 text that does not say so.
+    #[error("the file is UTF-16 with no byte-order mark; save it as UTF-8")]
     Utf16,
+    /// The file only stands for one that Git LFS keeps.
+    #[error("the file is a Git LFS pointer, not the data; fetch that with `git lfs pull`")]
+    GitLfsPointer,
+    /// The file is in a format that has this usual extension.
+    #[error("the file is in {0} format, not CSV text; unpack it, or export it as CSV")]
+    OtherFormat(&'static str),
+    /// A quoted value runs on over other rows.
+    #[error("a quote is not closed, so its value runs on over the next row")]
+    UnclosedQuote,
     /// None of the first 100 lines is a header.
     #[error("found no header with the columns Action, Pointer and Size, so this is not an RMM log")]
     NoHeader,

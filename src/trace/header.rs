@@ -1,6 +1,7 @@
 //! Finding a table's columns by name, and its rows after them.
 
-use super::{TraceFault, lines::Lines, row::Row};
+use super::{TraceError, TraceFault, lines::MAX_LINE_BYTES, row::Row};
+use std::io::{BufRead, ErrorKind, Read};
 
 /// A title or notes may stand above the header.
 const MAX_LINES_TO_HEADER: u64 = 100;
@@ -8,7 +9,7 @@ const MAX_LINES_TO_HEADER: u64 = 100;
 pub const MAX_BLANK_ROWS: usize = 1 << 21;
 const SEPARATORS: [u8; 4] = *b",;\t|";
 
-/// What a column may be called. Messages use the first.
+/// What a column may be called. Messages use the first, and a column of that name wins over the rest.
 pub type Names = &'static [&'static str];
 
 /// The columns of a kind of table.
@@ -31,6 +32,7 @@ pub struct Header<const OPTIONAL: usize> {
     /// It knows the separator, and holds the line that was read last.
     pub row: Row,
     pub columns: Columns<OPTIONAL>,
+    pub line: u64,
     /// There was none, and `row` is the first row.
     pub is_assumed: bool,
 }
@@ -38,14 +40,23 @@ pub struct Header<const OPTIONAL: usize> {
 impl<const OPTIONAL: usize> Format<OPTIONAL> {
     pub fn find_header(
         &self,
-        lines: &mut Lines<'_>,
-    ) -> Result<Option<Header<OPTIONAL>>, TraceFault> {
-        while lines.number < MAX_LINES_TO_HEADER && lines.advance()? {
-            for mut row in SEPARATORS.map(Row::new) {
-                row.split(&lines.text);
-                let named = self.named_in(&row)?;
-                if let Some(columns) = named.or_else(|| (self.assume)(&row, lines.number)) {
-                    return Ok(Some(Header { row, columns, is_assumed: named.is_none() }));
+        input: &mut impl BufRead,
+    ) -> Result<Option<Header<OPTIONAL>>, TraceError> {
+        for line in 1..=MAX_LINES_TO_HEADER {
+            let (mut text, here) = (Vec::new(), |fault| TraceError { line, fault });
+            match input.take(MAX_LINE_BYTES as u64 + 1).read_until(b'\n', &mut text) {
+                Ok(0) => break,
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => break,
+                Err(error) => return Err(here(error.into())),
+                Ok(len) if len > MAX_LINE_BYTES && !text.ends_with(b"\n") => {
+                    return Err(here(TraceFault::LineTooLong));
+                }
+                Ok(_) => {}
+            }
+            for row in SEPARATORS.into_iter().map(|it| Row::of_line(&text, it)) {
+                let named = self.named_in(&row).map_err(here)?;
+                if let Some(columns) = named.or_else(|| (self.assume)(&row, line)) {
+                    return Ok(Some(Header { row, columns, line, is_assumed: named.is_none() }));
                 }
             }
         }
@@ -53,11 +64,14 @@ impl<const OPTIONAL: usize> Format<OPTIONAL> {
     }
 
     fn named_in(&self, row: &Row) -> Result<Option<Columns<OPTIONAL>>, TraceFault> {
-        let named = |names: Names| {
+        let any_of = |names: Names| {
             let is_named = move |at: usize| {
                 names.iter().any(|it| row.field(at).eq_ignore_ascii_case(it.as_bytes()))
             };
             (0..row.len()).filter(move |&at| is_named(at))
+        };
+        let named = |names: Names| {
+            any_of(if any_of(&names[..1]).next().is_some() { &names[..1] } else { names })
         };
         let [Some(a), Some(b), Some(c)] = self.needed.map(|it| named(it).next()) else {
             return Ok(None);

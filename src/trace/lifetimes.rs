@@ -15,6 +15,8 @@ use std::{
 
 /// Of the rows that are kept for writing.
 pub(super) const MAX_TEXT_BYTES: usize = 512 << 20;
+/// No cell holds one, since reading turns it into a line feed.
+const ROW_END: u8 = b'\r';
 const TIME: &str = "a whole number from 0 up, in plain digits";
 
 const FORMAT: Format<2> = Format {
@@ -48,7 +50,7 @@ const FORMAT: Format<2> = Format {
 /// ```
 pub struct Lifetimes {
     items: Vec<Item>,
-    /// The header and then the rows, each up to where its offset goes and ended by a line feed.
+    /// The header and then the rows, each up to where its offset goes and ended by `ROW_END`.
     text: Vec<u8>,
     assumptions: Assumptions,
 }
@@ -60,8 +62,8 @@ impl Lifetimes {
         let mut all = Self { items: Vec::new(), text: Vec::new(), assumptions: table.assumptions };
         match table.columns.width {
             _ if !table.assumptions.lacks_header => all.keep(&table.row, table.columns),
-            4 => all.text.extend(b"id,lower,upper,size,\n"),
-            _ => all.text.extend(b"id,lower,upper,size,alignment,\n"),
+            4 => all.text.extend(b"id,lower,upper,size,\r"),
+            _ => all.text.extend(b"id,lower,upper,size,alignment,\r"),
         }
         all.read_rows(&mut table).map_err(|fault| TraceError { line: table.line(), fault })?;
         Ok(Self { assumptions: table.assumptions, ..all })
@@ -87,7 +89,7 @@ impl Lifetimes {
         let mut output = BufWriter::new(output);
         let offsets = plan.offsets().iter().map(|it| it as &dyn fmt::Display);
         let last_column = [&"offset" as &dyn fmt::Display].into_iter().chain(offsets);
-        for (row, last) in self.text.split(|&byte| byte == b'\n').zip(last_column) {
+        for (row, last) in self.text.split(|&byte| byte == ROW_END).zip(last_column) {
             output.write_all(row)?;
             writeln!(output, "{last}")?;
         }
@@ -121,14 +123,14 @@ impl Lifetimes {
             let is_number = |it: &[u8]| it.iter().all(|it| it.is_ascii_digit() || *it == b'.');
             let is_formula =
                 matches!(field, [b'=' | b'+' | b'-' | b'@', rest @ ..] if !is_number(rest));
-            let quote = field.iter().any(|it| b",\";\t|".contains(it)).then_some(b'"');
+            let quote = field.iter().any(|it| b",\";\t|\n".contains(it)).then_some(b'"');
             self.text.extend(quote.into_iter().chain(is_formula.then_some(b'\'')));
             for &byte in field {
                 self.text.extend([byte].into_iter().chain((byte == b'"').then_some(byte)));
             }
             self.text.extend(quote.into_iter().chain([b',']));
         }
-        self.text.push(b'\n');
+        self.text.push(ROW_END);
     }
 }
 

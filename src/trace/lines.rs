@@ -1,67 +1,59 @@
-//! A file as numbered lines of bounded length, plain or gzipped.
+//! A file's text, plain or gzipped, in UTF-8 or UTF-16, with its lines ended by line feeds.
 
 use super::{TraceError, TraceFault};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 
 pub const MAX_LINE_BYTES: usize = 64 << 10;
 /// Over a billion rows.
 pub const MAX_LOG_BYTES: u64 = 64 << 30;
+/// Enough to tell a spreadsheet from another zip archive.
+const START_BYTES: usize = 8 << 10;
 
+/// Turns CRLF and CR into LF, because `csv` numbers lines by LF alone.
 pub struct Lines<'a> {
     input: Box<dyn BufRead + 'a>,
-    /// The line last read, without its ending, and its number.
-    pub text: Vec<u8>,
-    pub number: u64,
-    pub has_ending: bool,
-    /// The compressed stream has stopped short, so that line may be only the start of one.
-    pub is_cut_off: bool,
-    bytes: u64,
+    /// The first bytes, unchanged, by which to name a file of another format.
+    pub start: Vec<u8>,
+    pub has_ended: bool,
     after_carriage_return: bool,
 }
 
 impl<'a> Lines<'a> {
     pub fn new(input: Box<dyn BufRead + 'a>) -> Self {
-        let (text, number, has_ending, is_cut_off, bytes, after_carriage_return) =
-            Default::default();
-        Self { input, text, number, has_ending, is_cut_off, bytes, after_carriage_return }
+        Self { input, start: Vec::new(), has_ended: false, after_carriage_return: false }
     }
 
-    /// Reads the next line, which LF, CRLF or CR ends. False at the end of the file.
-    pub fn advance(&mut self) -> Result<bool, TraceFault> {
-        self.text.clear();
-        (self.number, self.has_ending) = (self.number + 1, false);
+    /// Returns how many bytes are left.
+    fn unify_endings(&mut self, bytes: &mut [u8]) -> usize {
+        if !self.after_carriage_return && !bytes.contains(&b'\r') {
+            return bytes.len();
+        }
+        let mut len = 0;
+        for at in 0..bytes.len() {
+            let byte = bytes[at];
+            bytes[len] = if byte == b'\r' { b'\n' } else { byte };
+            len += usize::from(!(self.after_carriage_return && byte == b'\n'));
+            self.after_carriage_return = byte == b'\r';
+        }
+        len
+    }
+}
+
+impl Read for Lines<'_> {
+    fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
         loop {
-            let buffered = match self.input.fill_buf() {
+            let len = match self.input.read(target) {
+                // `csv` would take an interruption for the end of the file.
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                    self.is_cut_off = true;
-                    return Ok(false);
-                }
-                buffered => buffered?,
+                len => len?,
             };
-            if buffered.is_empty() {
-                return Ok(!self.text.is_empty());
-            }
-            if std::mem::take(&mut self.after_carriage_return) && buffered[0] == b'\n' {
-                self.input.consume(1);
-                continue;
-            }
-            let ending = buffered.iter().position(|byte| matches!(byte, b'\n' | b'\r'));
-            let len = ending.unwrap_or(buffered.len());
-            if self.text.len() + len > MAX_LINE_BYTES {
-                return Err(TraceFault::LineTooLong);
-            }
-            self.text.extend_from_slice(&buffered[..len]);
-            self.after_carriage_return = buffered.get(len) == Some(&b'\r');
-            self.has_ending = ending.is_some();
-            self.input.consume(len + usize::from(self.has_ending));
-            self.bytes += len as u64 + 1;
-            if self.bytes > MAX_LOG_BYTES {
-                return Err(TraceFault::TooLong);
-            }
-            if self.has_ending {
-                return Ok(true);
+            self.start.extend(target[..len].iter().take(START_BYTES - self.start.len()));
+            self.has_ended = len == 0;
+            let len = self.unify_endings(&mut target[..len]);
+            if len > 0 || self.has_ended {
+                return Ok(len);
             }
         }
     }
@@ -70,30 +62,22 @@ impl<'a> Lines<'a> {
 /// A file's content, and its first bytes.
 type Decoded<'a> = (Box<dyn BufRead + 'a>, Vec<u8>);
 
-/// Tells gzip from the rest by content, and skips a byte-order mark.
+/// Decompresses gzip, and decodes what has a byte-order mark. Other bytes stay as they are.
 pub fn decode<'a>(input: impl Read + 'a) -> Result<Decoded<'a>, TraceError> {
     decode_boxed(Box::new(input)).map_err(|fault| TraceError { line: 1, fault })
 }
 
-fn decode_boxed<'a>(mut input: Box<dyn Read + 'a>) -> Result<Decoded<'a>, TraceFault> {
-    let mut start = first_bytes(&mut input)?;
-    if start.starts_with(&[0x1f, 0x8b]) {
-        input = Box::new(MultiGzDecoder::new(BufReader::new(Cursor::new(start).chain(input))));
-        start = first_bytes(&mut input)?;
+fn decode_boxed<'a>(input: Box<dyn Read + 'a>) -> Result<Decoded<'a>, TraceFault> {
+    let (mut input, start) = peek(input)?;
+    if infer::archive::is_gz(&start) {
+        input = Box::new(BufReader::new(MultiGzDecoder::new(input)));
     }
-    match start[..] {
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => return Err(TraceFault::Utf16),
-        [0xef, 0xbb, 0xbf] => start.clear(),
-        _ => {}
-    }
-    Ok((
-        Box::new(BufReader::with_capacity(MAX_LINE_BYTES, Cursor::new(start.clone()).chain(input))),
-        start,
-    ))
+    Ok(peek(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input))?)
 }
 
-fn first_bytes(input: &mut impl Read) -> io::Result<Vec<u8>> {
+fn peek<'a>(mut input: impl Read + 'a) -> io::Result<Decoded<'a>> {
     let mut start = Vec::new();
-    input.take(3).read_to_end(&mut start)?;
-    Ok(start)
+    input.by_ref().take(3).read_to_end(&mut start)?;
+    let whole = Cursor::new(start.clone()).chain(input);
+    Ok((Box::new(BufReader::with_capacity(MAX_LINE_BYTES, whole)), start))
 }

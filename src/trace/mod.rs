@@ -21,6 +21,7 @@ mod lifetimes;
 mod lines;
 mod models;
 mod origins;
+mod other_formats;
 mod page;
 mod perform;
 mod planned;

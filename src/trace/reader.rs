@@ -4,7 +4,7 @@ use super::{
     Action, Assumptions, Event, TraceError, TraceFault,
     header::{Columns, Format},
     origins::Origins,
-    table::{BYTES, Table, parse, parse_whole},
+    table::{BYTES, Table, parse, parse_whole, text_of},
 };
 use std::io::BufRead;
 
@@ -59,7 +59,7 @@ impl<'a> LogReader<'a> {
 
     fn parse_row(&mut self) -> Result<Event, TraceFault> {
         let ([action, pointer, size], [thread, stream, label, site]) = self.table.values();
-        let origin = String::from_utf8_lossy(if label.is_empty() { site } else { label });
+        let origin = text_of(if label.is_empty() { site } else { label });
         Ok(Event {
             line: self.table.line(),
             action: parse(action, "Action", "allocate, free or allocate failure", parse_action)?,
@@ -91,7 +91,7 @@ fn parse_action(text: &str) -> Option<Action> {
     let mut names = actions
         .map(|action| (action.name(), action))
         .into_iter()
-        .chain([("alloc", Action::Allocate)]);
+        .chain([("alloc", Action::Allocate), ("deallocate", Action::Free)]);
     names.find(|(name, _)| text.eq_ignore_ascii_case(name)).map(|(_, action)| action)
 }
 

@@ -1,32 +1,22 @@
-//! Splitting a line into its values.
+//! The values of one row.
 
-/// One line as CSV fields. A quote never spans lines, so a stray one cannot swallow rows.
+use csv::{ByteRecord, ReaderBuilder, Terminator};
+use std::io::Read;
+
 pub struct Row {
-    csv: csv_core::Reader,
-    bytes: Vec<u8>,
-    /// Where each field ends in `bytes`.
-    ends: Vec<usize>,
+    pub record: ByteRecord,
+    pub separator: u8,
 }
 
 impl Row {
-    pub fn new(separator: u8) -> Self {
-        let csv = csv_core::ReaderBuilder::new().delimiter(separator).build();
-        Self { csv, bytes: Vec::new(), ends: Vec::new() }
-    }
-
-    pub fn split(&mut self, line: &[u8]) {
-        // Unquoting never lengthens a line, and each field but the last takes a separator.
-        self.bytes.resize(line.len() + 1, 0);
-        self.ends.resize(line.len() + 2, 0);
-        self.csv.reset();
-        let (_, _, written, ended) = self.csv.read_record(line, &mut self.bytes, &mut self.ends);
-        let (_, _, _, last) =
-            self.csv.read_record(&[], &mut self.bytes[written..], &mut self.ends[ended..]);
-        self.ends.truncate(ended + last);
+    /// Of one line on its own, so that a quote in a title cannot hide the header.
+    pub fn of_line(line: &[u8], separator: u8) -> Self {
+        let record = csv_reader(line, separator).into_byte_records().next().and_then(Result::ok);
+        Self { record: record.unwrap_or_default(), separator }
     }
 
     pub fn len(&self) -> usize {
-        self.ends.len()
+        self.record.len()
     }
 
     /// Leaves out the empty fields at the end, which spreadsheets add.
@@ -35,7 +25,26 @@ impl Row {
     }
 
     pub fn field(&self, at: usize) -> &[u8] {
-        let start = at.checked_sub(1).map_or(0, |before| self.ends[before]);
-        self.bytes[start..self.ends[at]].trim_ascii()
+        self.record[at].trim_ascii()
     }
+
+    /// The line breaks within its quoted cells.
+    pub fn line_breaks(&self) -> u64 {
+        count(self.record.as_slice(), b'\n') as u64
+    }
+
+    /// Whether a cell of several lines has the separators of a whole row, as a stray quote gives.
+    pub fn hides_a_row(&self, width: usize) -> bool {
+        self.record.iter().any(|it| it.contains(&b'\n') && count(it, self.separator) + 1 >= width)
+    }
+}
+
+pub fn csv_reader<R: Read>(input: R, separator: u8) -> csv::Reader<R> {
+    let mut builder = ReaderBuilder::new();
+    builder.delimiter(separator).terminator(Terminator::Any(b'\n'));
+    builder.has_headers(false).flexible(true).from_reader(input)
+}
+
+fn count(bytes: &[u8], wanted: u8) -> usize {
+    bytes.iter().filter(|&&byte| byte == wanted).count()
 }

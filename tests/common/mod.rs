@@ -21,9 +21,9 @@ pub fn log_of(rows: &[&str]) -> String {
     rows.iter().fold("Action,Pointer,Size\n".to_owned(), |log, row| log + row + "\n")
 }
 
-pub fn gzip(text: &str) -> Vec<u8> {
+pub fn gzip(text: impl AsRef<[u8]>) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
-    encoder.write_all(text.as_bytes()).unwrap();
+    encoder.write_all(text.as_ref()).unwrap();
     encoder.finish().unwrap()
 }
 

@@ -192,22 +192,79 @@ fn a_row_of_the_wrong_width_is_refused() {
         |found| format!("line 2: the row has {found} values, but the header has 3 columns");
     assert_eq!(message(log_of(&["allocate,0x1"])), expected(2));
     assert_eq!(message(log_of(&["allocate,0x1,1,024"])), expected(4));
-    assert_eq!(message(log_of(&["allocate,\"0x1,8", "free,0x1\",8"])), expected(2));
 }
 
 #[test]
 fn files_that_are_not_logs_are_refused() {
     let late_header = "\n".repeat(100) + SMALL;
-    for log in ["", "\n", "Action,Size\nfree,1\n", "{\"segments\": []}", &late_header] {
+    for log in ["", "\n", "Action,Size\nfree,1\n", &late_header] {
         assert!(message(log).starts_with("line 1: found no header with the columns"), "{log:?}");
     }
     assert_eq!(
         message("\nSize,Action,Pointer,size"),
         "line 2: the header has two columns named Size"
     );
-    let utf16: Vec<_> =
-        format!("\u{feff}{SMALL}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    assert_eq!(message(utf16), "line 1: the file is UTF-16; save it as UTF-8");
+}
+
+#[test]
+fn utf16_is_read_by_its_byte_order_mark() {
+    let text = format!("\u{feff}{}", SMALL.replace(',', "\t").replace('\n', "\r\n"));
+    for encode in [u16::to_le_bytes, u16::to_be_bytes] {
+        let log = Vec::from_iter(text.encode_utf16().flat_map(encode));
+        assert_eq!(read(&log).unwrap(), SMALL_ROWS);
+        assert_eq!(read(gzip(&log)).unwrap(), SMALL_ROWS);
+        assert!(message(&log[2..]).contains("UTF-16 with no byte-order mark"));
+    }
+}
+
+#[test]
+fn other_formats_are_named() {
+    let long_line = [&b"SQLite format 3\0"[..], &[0; 100_000]].concat();
+    let files: [(&[u8], &str); 8] = [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
+        (b"PK\x03\x04\x14\0\0\0", "zip"),
+        (b"%PDF-1.7\n", "pdf"),
+        (b"\n<!DOCTYPE html>\n<html>", "html"),
+        (b"\x89PNG\r\n\x1a\n", "png"),
+        (b"\x28\xb5\x2f\xfd\0\0\0\0", "zst"),
+        (b"PAR1\x15\x04", "parquet"),
+        (&long_line, "sqlite"),
+    ];
+    for (file, name) in files {
+        let plan = device_buddy::trace::Lifetimes::read(file).unwrap_err().to_string();
+        for found in [message(file), message(gzip(file)), plan] {
+            assert!(found.starts_with("the file is ") && found.contains(name), "{found}");
+        }
+    }
+    // These titles begin as a bitmap and a program do.
+    for title in ["BM run", "MZ run"] {
+        assert_eq!(read(format!("{title}\n{SMALL}")).unwrap(), SMALL_ROWS);
+    }
+}
+
+#[test]
+fn deallocate_is_a_free() {
+    assert_eq!(read(SMALL.replace("free", "Deallocate")).unwrap(), SMALL_ROWS);
+}
+
+#[test]
+fn labels_that_are_not_utf8_stay_distinct() {
+    let log =
+        b"Action,Pointer,Size,Label\nalloc,1,1,caf\xe9\nalloc,2,1,caf\xe8\nalloc,3,1,caf\xc3\xa9\n";
+    let labels = TraceReader::new(&log[..]).unwrap().map(|it| it.unwrap().origin.unwrap());
+    assert_eq!(Vec::from_iter(labels), [r"caf\xe9", r"caf\xe8", "café"].map(Into::into));
+}
+
+#[test]
+fn a_quoted_cell_may_span_lines_but_a_stray_quote_hides_no_row() {
+    let log = "\"Title\nAction,Pointer,Size,Note\n\nfree,1,1,\"two\r\nlines\"\nfree,2,2,\n";
+    let lines = TraceReader::new(log.as_bytes()).unwrap().map(|event| event.unwrap().line);
+    assert_eq!(Vec::from_iter(lines), [4, 6]);
+    let many = "free,2,2,\n".repeat(300_000);
+    for rest in ["free,2,2,\n", "free,2,2,\"b\"\n", &many] {
+        let found = message(format!("Action,Pointer,Size,Note\nfree,1,1,\"a\n{rest}"));
+        assert!(found.starts_with("line 2: a quote is not closed"), "{found}");
+    }
 }
 
 #[test]

@@ -7,12 +7,13 @@ use std::{
     io,
     path::{Path, PathBuf},
 };
+use tempfile::{Builder, TempPath};
 
 pub struct Output {
     pub file: File,
     path: PathBuf,
     /// Where it is being written and the file that it will replace, unless it is written in place.
-    draft: Option<(PathBuf, PathBuf)>,
+    draft: Option<(TempPath, PathBuf)>,
 }
 
 impl Output {
@@ -20,11 +21,16 @@ impl Output {
         // A link must stay one, and a pipe or a device cannot be replaced.
         let real = path.canonicalize().unwrap_or_else(|_| path.into());
         let is_special = fs::symlink_metadata(&real).is_ok_and(|existing| !existing.is_file());
-        let mut draft = real.clone().into_os_string();
-        draft.push(format!(".{}.part", std::process::id()));
-        let file = if is_special { File::create(path) } else { File::create_new(&draft) };
-        let file = file.map_err(|error| Failure::in_file(Status::BadInput, path, error))?;
-        Ok(Self { file, path: path.into(), draft: (!is_special).then(|| (draft.into(), real)) })
+        let bad = |error| Failure::in_file(Status::BadInput, path, error);
+        if is_special {
+            let file = File::create(path).map_err(bad)?;
+            return Ok(Self { file, path: path.into(), draft: None });
+        }
+        // `tempfile_in` would make a file that only its owner can read.
+        let folder = real.parent().unwrap_or(&real);
+        let draft = Builder::new().suffix(".part").make_in(folder, |it| File::create_new(it));
+        let (file, draft) = draft.map_err(bad)?.into_parts();
+        Ok(Self { file, path: path.into(), draft: Some((draft, real)) })
     }
 
     pub fn bad(&self, cause: impl Display) -> Failure {
@@ -32,22 +38,14 @@ impl Output {
     }
 
     /// Writes the rest, and puts the file in its place.
-    pub fn keep(self, rest: impl FnOnce(&File) -> io::Result<()>) -> Result<(), Failure> {
-        let rename =
-            |()| self.draft.as_ref().map_or(Ok(()), |(draft, real)| fs::rename(draft, real));
-        rest(&self.file).and_then(rename).map_err(|error| self.bad(error))
+    pub fn keep(mut self, rest: impl FnOnce(&File) -> io::Result<()>) -> Result<(), Failure> {
+        rest(&self.file).map_err(|error| self.bad(error))?;
+        let Some((draft, real)) = self.draft.take() else { return Ok(()) };
+        draft.persist(real).map_err(|failure| self.bad(failure.error))
     }
 }
 
 /// The same for two names of one file, also before it exists.
 pub fn real_path(path: &Path) -> Option<PathBuf> {
     path.canonicalize().or_else(|_| std::path::absolute(path)).ok()
-}
-
-impl Drop for Output {
-    fn drop(&mut self) {
-        if let Some((draft, _)) = &self.draft {
-            _ = fs::remove_file(draft);
-        }
-    }
 }

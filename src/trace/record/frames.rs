@@ -1,6 +1,7 @@
 //! A buffer's call site, or its backtrace, as frames from the innermost call out.
 
 use super::Allocated;
+use backtrace::{Backtrace, BacktraceSymbol};
 
 const MAX_FRAMES: usize = 64;
 
@@ -15,27 +16,27 @@ pub struct Frame {
 pub fn frames_of(block: &Allocated) -> Vec<Frame> {
     let name = block.label().as_deref().unwrap_or("alloc").into();
     let site = Frame { file: block.site.file().into(), name, line: block.site.line() };
-    let callers = block.backtrace.iter().flat_map(|backtrace| parse(&backtrace.to_string()));
+    let callers = block.backtrace.iter().flat_map(callers);
     [site].into_iter().chain(callers).collect()
 }
 
-/// A backtrace shows its frames only as text: `3: name`, and then perhaps `at file:line:column`.
-fn parse(text: &str) -> Vec<Frame> {
-    let mut frames: Vec<Frame> = Vec::new();
-    for line in text.lines().map(str::trim) {
-        match (line.strip_prefix("at "), frames.last_mut()) {
-            (Some(place), Some(frame)) => {
-                let mut parts = place.rsplitn(3, ':').skip(1);
-                frame.line = parts.next().and_then(|line| line.parse().ok()).unwrap_or(0);
-                frame.file = parts.next().unwrap_or(place).into();
-            }
-            _ => {
-                let numbered =
-                    line.split_once(": ").filter(|(number, _)| number.parse::<u32>().is_ok());
-                let name = numbered.map_or(line, |(_, name)| name).into();
-                frames.push(Frame { file: "??".into(), name, line: 0 });
-            }
+impl From<&BacktraceSymbol> for Frame {
+    fn from(symbol: &BacktraceSymbol) -> Self {
+        Self {
+            file: symbol.filename().map_or("??".into(), |it| it.to_string_lossy().into()),
+            // The alternate form leaves out the hash.
+            name: symbol.name().map_or("<unknown>".into(), |it| format!("{it:#}").into()),
+            line: symbol.lineno().unwrap_or(0),
         }
+    }
+}
+
+/// Symbols are looked up only here, since that costs far more than taking the backtrace.
+fn callers(backtrace: &Backtrace) -> Vec<Frame> {
+    let mut frames = Vec::new();
+    for mut frame in backtrace.frames().iter().take(2 * MAX_FRAMES).cloned() {
+        frame.resolve();
+        frames.extend(frame.symbols().iter().map(Frame::from));
     }
     // What the pool did to get here is of no interest.
     let is_ours =

@@ -1,8 +1,8 @@
 //! The latest events of a pool, with its state before the first of them and after the last.
 
 use crate::{block::Site, sync::Mutex};
+use backtrace::Backtrace;
 use std::{
-    backtrace::Backtrace,
     collections::{BTreeMap, VecDeque},
     sync::{
         Arc,

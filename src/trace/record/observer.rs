@@ -5,7 +5,8 @@ use crate::{
     pool::{Observer, PoolEvent},
     sync::Mutex,
 };
-use std::{backtrace::Backtrace, sync::Arc};
+use backtrace::Backtrace;
+use std::sync::Arc;
 
 /// Above every real address, and low enough that no block's end overflows.
 const SPACE_SHIFT: u32 = 53;
@@ -36,7 +37,7 @@ impl Observer for PoolObserver {
     fn observe(&self, event: PoolEvent<'_>) {
         let is_traced =
             matches!(event, PoolEvent::Allocated { .. }) && self.recorder.takes_backtraces();
-        let backtrace = is_traced.then(Backtrace::force_capture);
+        let backtrace = is_traced.then(Backtrace::new_unresolved);
         let recorded = |address: u64| address | self.space.unwrap_or(0) << SPACE_SHIFT;
         let recording = &mut *self.recorder.0.recording.lock();
         let live = |address| recording.history().now.live.get(&recorded(address)).cloned();

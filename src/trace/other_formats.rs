@@ -1,0 +1,18 @@
+//! Naming a file that is not a table.
+
+use super::{TraceFault, snapshot::PROTO};
+
+/// Ask only once no header was found: some signatures are two letters, with which a title may begin.
+pub fn identify(start: &[u8]) -> Option<TraceFault> {
+    if start.starts_with(b"version https://git-lfs.") {
+        return Some(TraceFault::GitLfsPointer);
+    }
+    let known = infer::get(start).map(|it| TraceFault::OtherFormat(it.extension()));
+    known.or(match start {
+        [b'P', b'A', b'R', b'1', ..] => Some(TraceFault::OtherFormat("parquet")),
+        [PROTO, ..=0x1f, ..] => Some(TraceFault::OtherFormat("pickle")),
+        [b'{', ..] | [b'[', b'{', ..] => Some(TraceFault::OtherFormat("json")),
+        [1..=255, 0, 1..=255, 0, ..] | [0, 1..=255, 0, 1..=255, ..] => Some(TraceFault::Utf16),
+        _ => None,
+    })
+}
