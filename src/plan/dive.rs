@@ -18,11 +18,11 @@ pub struct Dive<'a> {
     penalties: Vec<u64>,
     ranks: Vec<f64>,
     /// `None` between rounds.
-    skyline: Option<Skyline>,
+    skyline: Option<Skyline<'a>>,
     /// For each section, the size of the pieces that are not placed, and the top of those that are.
     loads: Vec<u64>,
     tops: Vec<u64>,
-    /// For each piece, its end, or `u32::MAX` once it is placed.
+    /// For each piece, its end, or `u32::MAX` if it is fixed or placed.
     ends: Vec<u32>,
     offsets: Vec<u64>,
     /// Scratch: the pieces within a stretch.
@@ -34,7 +34,7 @@ impl<'a> Dive<'a> {
     pub fn new(problem: &'a Problem) -> Self {
         let (rounds, ranks, skyline, loads, ends, within, dice) = Default::default();
         let [penalties, tops] = [(); 2].map(|()| vec![0; problem.loads.len()]);
-        let offsets = vec![0; problem.pieces.len()];
+        let offsets = problem.fixed_offsets();
         Self {
             problem,
             rounds,
@@ -71,13 +71,24 @@ impl<'a> Dive<'a> {
         None
     }
 
-    fn begin_round(&mut self, effort: &mut Effort) -> Skyline {
-        let Problem { pieces, loads, .. } = self.problem;
-        self.loads = loads.iter().zip(&self.penalties).map(|(load, more)| load + more).collect();
+    fn begin_round(&mut self, effort: &mut Effort) -> Skyline<'a> {
+        let pieces = &self.problem.pieces;
+        // On the skyline a piece takes its whole span, so the problem's loads would be too low.
+        let mut changes = vec![0; self.penalties.len() + 1];
+        for piece in pieces {
+            changes[piece.start as usize] += i128::from(piece.size);
+            changes[piece.end as usize] -= i128::from(piece.size);
+        }
+        let mut load = 0;
+        let loads = changes.iter().zip(&self.penalties).map(|(change, more)| {
+            load += change;
+            load as u64 + more
+        });
+        self.loads = loads.collect();
         self.ranks = self.problem.ranks(&self.problem.peaks(&self.loads), &mut self.dice);
-        self.ends = pieces.iter().map(|it| it.end).collect();
+        self.ends = pieces.iter().map(|it| it.fixed.map_or(it.end, |_| u32::MAX)).collect();
         effort.spend(100 * pieces.len());
-        Skyline::new(loads.len())
+        Skyline::new(self.problem)
     }
 
     fn learn(&mut self, goal: u64) {

@@ -15,9 +15,21 @@ pub enum PlanError {
     /// There are more than [`Planner::MAX_ITEMS`].
     #[error("there are more than {} buffers", Planner::MAX_ITEMS)]
     TooManyItems,
-    /// The sizes and the padding that their alignments may need add up to over 2⁶², or the plan is
-    /// higher than `usize::MAX`.
-    #[error("the sizes and alignments add up to more than can be addressed")]
+    /// There are more than [`Planner::MAX_GAPS`].
+    #[error("there are more than {} gaps", Planner::MAX_GAPS)]
+    TooManyGaps,
+    /// The gap at this index is not within its item's lifetime and size, or overlaps another.
+    #[error("gap {0} is not within its item's lifetime and size, or overlaps another gap")]
+    BadGap(usize),
+    /// The item at this index is fixed at an offset that is no multiple of its alignment.
+    #[error("item {0} is fixed at an offset that is not aligned")]
+    FixedMisaligned(usize),
+    /// The items at these indices are fixed so that they share a byte while both need it.
+    #[error("items {0} and {1} are fixed at offsets that overlap")]
+    FixedOverlap(usize, usize),
+    /// The sizes, the padding that their alignments may need and the highest fixed offset add up to
+    /// over 2⁶², or the plan is higher than `usize::MAX`.
+    #[error("the sizes, alignments and offsets add up to more than can be addressed")]
     TooLarge,
     /// The tolerance is negative or not a number.
     #[error("the tolerance must be 0 or more")]
@@ -40,6 +52,12 @@ pub enum Violation {
     /// The item's offset is no multiple of its alignment, or that is 0.
     #[error("item {0} is not aligned")]
     Misaligned(usize),
+    /// The item is not at its fixed offset.
+    #[error("item {0} is not at its fixed offset")]
+    Moved(usize),
+    /// The gap at this index is not within its item's lifetime and size, or overlaps another.
+    #[error("gap {0} is not within its item's lifetime and size, or overlaps another gap")]
+    BadGap(usize),
     /// The item reaches past `usize::MAX`.
     #[error("item {0} reaches past the last address")]
     Overflow(usize),

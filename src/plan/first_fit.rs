@@ -1,4 +1,4 @@
-//! Plans in which each piece in turn takes the lowest gap that holds it. Several orders are surveyed.
+//! Plans in which each piece in turn takes the lowest free place that holds it. Several orders are surveyed.
 //! From the best on, pieces that end up too high go earlier in the next round.
 
 use super::{
@@ -19,6 +19,8 @@ const RECIPES: [[f64; 3]; 6] = [
 ];
 /// After so many rounds, the priorities are mostly noise, and start again from another recipe.
 const ROUNDS_PER_RECIPE: usize = 200;
+/// For one piece, so that the clock is looked at soon however many windows it has.
+const MOST_STEPS: usize = 10_000_000;
 
 pub struct FirstFit<'a> {
     problem: &'a Problem,
@@ -29,7 +31,7 @@ pub struct FirstFit<'a> {
     priorities: Vec<f64>,
     /// The pieces that this round has yet to place, the next one last.
     waiting: Vec<usize>,
-    occupancy: Occupancy,
+    occupancy: Occupancy<'a>,
     offsets: Vec<u64>,
     dice: Dice,
 }
@@ -37,9 +39,8 @@ pub struct FirstFit<'a> {
 impl<'a> FirstFit<'a> {
     pub fn new(problem: &'a Problem) -> Self {
         let (surveyed, rounds, priorities, waiting, dice) = Default::default();
-        let (peaks, occupancy) =
-            (problem.peaks(&problem.loads), Occupancy::new(problem.loads.len()));
-        let offsets = vec![0; peaks.len()];
+        let (peaks, occupancy) = (problem.peaks(&problem.loads), Occupancy::of_fixed(problem));
+        let offsets = problem.fixed_offsets();
         Self { problem, peaks, surveyed, rounds, priorities, waiting, occupancy, offsets, dice }
     }
 
@@ -51,11 +52,11 @@ impl<'a> FirstFit<'a> {
     pub fn advance(&mut self, goal: u64, effort: &mut Effort) -> Option<Vec<u64>> {
         if self.waiting.is_empty() {
             self.begin_round();
-            effort.spend(100 * self.waiting.len());
+            effort.spend(100 * self.offsets.len() + self.occupancy.reset());
         }
         while let Some(at) = self.waiting.pop_if(|_| effort.has_turn()) {
             let piece = &self.problem.pieces[at];
-            let (offset, steps) = self.occupancy.lowest_gap(piece);
+            let (offset, steps) = self.occupancy.lowest_free(piece, 0, MOST_STEPS);
             effort.spend(steps + self.occupancy.take(piece, offset));
             self.offsets[at] = offset;
             if piece.reach(offset) > goal {
@@ -80,8 +81,8 @@ impl<'a> FirstFit<'a> {
         } else if self.rounds.is_multiple_of(ROUNDS_PER_RECIPE) {
             self.follow(self.surveyed[self.rounds / ROUNDS_PER_RECIPE % RECIPES.len()].1);
         }
-        self.occupancy.clear();
-        self.waiting.extend((0..self.priorities.len()).rev());
+        let pieces = &self.problem.pieces;
+        self.waiting.extend((0..pieces.len()).rev().filter(|&at| pieces[at].fixed.is_none()));
         self.waiting.sort_by(|&a, &b| self.priorities[a].total_cmp(&self.priorities[b]));
     }
 

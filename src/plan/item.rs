@@ -5,25 +5,56 @@ use std::ops::Range;
 /// A buffer to place: when it is live, its size and its alignment.
 ///
 /// Time is in any unit. An item of size 0, or with an empty lifetime, overlaps nothing and gets offset
-/// 0. Like every item, it lies within the plan's height.
+/// 0, unless it is fixed. Like every item, it lies within the plan's height.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Item {
     start: u64,
     end: u64,
     size: usize,
     alignment: usize,
+    place: Place,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Place {
+    Any,
+    Hinted(usize),
+    Fixed(usize),
 }
 
 impl Item {
     /// `size` bytes at any offset. The lifetime is half-open, so `0..2` and `2..4` may share memory.
     pub const fn new(lifetime: Range<u64>, size: usize) -> Self {
-        Self { start: lifetime.start, end: lifetime.end, size, alignment: 1 }
+        Self { start: lifetime.start, end: lifetime.end, size, alignment: 1, place: Place::Any }
     }
 
     /// Makes its offset a multiple of `alignment`, which may be any number but 0.
     #[must_use]
     pub const fn aligned(self, alignment: usize) -> Self {
         Self { alignment, ..self }
+    }
+
+    /// Gives it this offset in every plan, in place of any hint. The offset must be aligned.
+    #[must_use]
+    pub const fn fixed_at(self, offset: usize) -> Self {
+        Self { place: Place::Fixed(offset), ..self }
+    }
+
+    /// Suggests an offset, such as that of an earlier plan, in place of any fixed one. The planner
+    /// follows the hints unless it finds a lower plan.
+    #[must_use]
+    pub const fn hinted_at(self, offset: usize) -> Self {
+        Self { place: Place::Hinted(offset), ..self }
+    }
+
+    /// The offset that it must have, if any.
+    pub const fn fixed_offset(&self) -> Option<usize> {
+        if let Place::Fixed(offset) = self.place { Some(offset) } else { None }
+    }
+
+    /// The offset that is suggested for it, if any.
+    pub const fn hint(&self) -> Option<usize> {
+        if let Place::Hinted(offset) = self.place { Some(offset) } else { None }
     }
 
     /// When it is live.

@@ -1,6 +1,6 @@
 //! Finding the pieces that share time with one.
 
-use super::problem::Piece;
+use super::piece::Piece;
 
 /// The pieces under one leaf, which are faster scanned than searched.
 const LEAF: usize = 16;

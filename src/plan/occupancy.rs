@@ -1,70 +1,115 @@
-//! The addresses that are taken over time, for finding the lowest gap that holds a piece.
+//! The addresses that are taken over time, for finding the lowest free place that holds a piece.
 
-use super::problem::Piece;
+use super::{
+    piece::{Piece, Window},
+    problem::Problem,
+};
+
+/// What a plan that must be finished whatever the timeout may spend on finding one piece a place.
+pub const QUICK_STEPS: usize = 4000;
 
 /// Disjoint ranges of addresses in rising order, joined where they touch.
 type Taken = Vec<(u64, u64)>;
 
 /// A segment tree over the sections.
-pub struct Occupancy {
-    /// By the pieces for which a node is one of the few that make up their span.
+pub struct Occupancy<'a> {
+    problem: &'a Problem,
+    /// By the windows for which a node is one of the few that make up their span.
     throughout: Vec<Taken>,
-    /// By the pieces that start in one of a node's sections.
+    /// By the windows that start in one of a node's sections.
     starting: Vec<Taken>,
 }
 
-impl Occupancy {
-    pub fn new(sections: usize) -> Self {
-        let nodes = vec![Taken::new(); 2 * sections];
-        Self { throughout: nodes.clone(), starting: nodes }
+impl<'a> Occupancy<'a> {
+    /// Holds the fixed pieces.
+    pub fn of_fixed(problem: &'a Problem) -> Self {
+        let nodes = vec![Taken::new(); 2 * problem.loads.len()];
+        let mut occupancy = Self { problem, throughout: nodes.clone(), starting: nodes };
+        occupancy.reset();
+        occupancy
     }
 
-    pub fn clear(&mut self) {
+    /// Keeps only the fixed pieces. Returns the steps that it took.
+    pub fn reset(&mut self) -> usize {
         self.throughout.iter_mut().chain(&mut self.starting).for_each(Vec::clear);
+        let pieces = self.problem.pieces.iter();
+        let mut fixed: Vec<_> = pieces.filter_map(|it| Some((it.fixed?, it))).collect();
+        // In this order, no list has to be shifted.
+        fixed.sort_unstable_by_key(|it| it.0);
+        fixed.into_iter().map(|(offset, piece)| self.take(piece, offset)).sum()
     }
 
-    /// The lowest offset at which it overlaps nothing, and the steps that finding it took.
-    pub fn lowest_gap(&self, piece: &Piece) -> (u64, usize) {
-        // Another piece overlaps it if it is live at its start, or starts later within it.
+    /// The lowest offset from the aligned `offset` up at which the piece overlaps nothing, and the steps
+    /// that finding it took. Past `most_steps`, it goes above all that is in its way.
+    pub fn lowest_free(&self, piece: &Piece, mut offset: u64, most_steps: usize) -> (u64, usize) {
+        let mut steps = 0;
+        loop {
+            let before = offset;
+            for window in self.problem.windows(piece) {
+                offset = self.lowest_for(piece, &window, offset, &mut steps, most_steps);
+            }
+            if offset == before || !piece.has_gaps() {
+                return (offset, steps);
+            }
+        }
+    }
+
+    fn lowest_for(
+        &self,
+        piece: &Piece,
+        window: &Window,
+        mut offset: u64,
+        steps: &mut usize,
+        most_steps: usize,
+    ) -> u64 {
+        // Another window overlaps it if it is live at its start, or starts later within it.
         let sections = self.starting.len() / 2;
-        let live = above(sections, piece).map(|node| &self.throughout[node][..]);
-        let later = covering(sections, piece.start + 1, piece.end).map(|it| &self.starting[it][..]);
+        let live = above(sections, window).map(|node| &self.throughout[node]);
+        let later = covering(sections, window.start + 1, window.end).map(|it| &self.starting[it]);
         let (mut lists, mut count) = ([&[][..]; 96], 0);
         for list in live.chain(later).filter(|list| !list.is_empty()) {
-            (lists[count], count) = (list, count + 1);
+            let passed = list.partition_point(|it| it.1 <= offset + window.bottom);
+            (lists[count], count) = (&list[passed..], count + 1);
         }
-        let (mut offset, mut steps) = (0, 100);
+        *steps += 100;
         loop {
             let before = offset;
             for list in &mut lists[..count] {
-                while let [(bottom, top), rest @ ..] = list
-                    && *bottom < offset + piece.size
+                while let [(bottom, _), ..] = list
+                    && *bottom < offset + window.top
                 {
-                    if *top > offset {
-                        offset = piece.align(*top);
+                    let passed = if *steps > most_steps { list.len() } else { 1 };
+                    let top = list[passed - 1].1;
+                    if top > offset + window.bottom {
+                        offset = piece.align(top - window.bottom);
                     }
-                    (*list, steps) = (rest, steps + 3);
+                    (*list, *steps) = (&list[passed..], *steps + 3);
                 }
             }
-            steps += 2 * count;
+            *steps += 2 * count;
             if offset == before {
-                return (offset, steps);
+                return offset;
             }
         }
     }
 
     /// Returns the steps that it took.
     pub fn take(&mut self, piece: &Piece, offset: u64) -> usize {
-        let (sections, range) = (self.starting.len() / 2, (offset, offset + piece.size));
-        let live = covering(sections, piece.start, piece.end);
-        live.map(|node| add(&mut self.throughout[node], range)).sum::<usize>()
-            + above(sections, piece).map(|node| add(&mut self.starting[node], range)).sum::<usize>()
+        let (sections, mut steps) = (self.starting.len() / 2, 0);
+        for window in self.problem.windows(piece) {
+            let range = (offset + window.bottom, offset + window.top);
+            let live = covering(sections, window.start, window.end);
+            steps += live.map(|node| add(&mut self.throughout[node], range)).sum::<usize>();
+            let starting = above(sections, &window);
+            steps += starting.map(|node| add(&mut self.starting[node], range)).sum::<usize>();
+        }
+        steps
     }
 }
 
-/// The leaf of the piece's first section, and its ancestors.
-fn above(sections: usize, piece: &Piece) -> impl Iterator<Item = usize> {
-    let leaf = sections + piece.start as usize;
+/// The leaf of the window's first section, and its ancestors.
+fn above(sections: usize, window: &Window) -> impl Iterator<Item = usize> + use<> {
+    let leaf = sections + window.start as usize;
     (0..=leaf.ilog2()).map(move |level| leaf >> level)
 }
 

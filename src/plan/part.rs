@@ -5,6 +5,7 @@ use super::{
     dive::Dive,
     effort::Effort,
     first_fit::FirstFit,
+    precedence::Precedence,
     problem::Problem,
     search::{Search, Verdict},
     skyline,
@@ -34,6 +35,7 @@ enum Method {
     FirstFit,
     Squeeze,
     Exact,
+    Precedence,
 }
 
 /// Each is made at its first turn.
@@ -43,26 +45,44 @@ struct Searches<'a> {
     first_fit: Option<FirstFit<'a>>,
     squeeze: Option<Squeeze<'a>>,
     exact: Option<Search<'a>>,
+    /// Only where pieces can interlock. It alone then gives proofs.
+    precedence: Option<Precedence<'a>>,
+    /// The exact search has no plan below this.
+    exact_bound: u64,
     /// The steps of each method, over its share.
-    spent: [u64; 4],
+    spent: [u64; 5],
 }
 
-impl Searches<'_> {
+impl<'a> Searches<'a> {
+    fn new(problem: &'a Problem) -> Box<Self> {
+        let precedence = problem.can_interlock().then(|| Precedence::new(problem));
+        Box::new(Self { precedence, ..Self::default() })
+    }
+
     /// The method that is furthest behind its share of the work, and that share.
-    fn next(&self, pieces: usize) -> (Method, u64) {
-        use Method::{Dive, Exact, FirstFit, Squeeze};
+    fn next(&self, pieces: usize, best: u64) -> (Method, u64) {
+        use Method::{Dive, Exact, FirstFit, Precedence, Squeeze};
         let shares: &[_] = match pieces {
             // The quick ones often end it, and otherwise give the squeeze a better start.
             _ if self.first_fit.as_ref().is_none_or(|it| it.is_surveying()) => {
                 &[(FirstFit, 64), (Dive, 64)]
             }
-            ..=1000 => &[(Exact, 16), (Squeeze, 2), (Dive, 1), (FirstFit, 1)],
+            ..=1000 => &[(Exact, 16), (Squeeze, 2), (Dive, 1), (FirstFit, 1), (Precedence, 2)],
             1001..=5000 => &[(Exact, 8), (Squeeze, 8), (Dive, 3), (FirstFit, 1)],
             5001..=10_000 => &[(Exact, 2), (Squeeze, 12), (Dive, 5), (FirstFit, 1)],
             // The exact search would take too long to place them all even once.
             _ => &[(Squeeze, 12), (Dive, 6), (FirstFit, 2)],
         };
-        *shares.iter().min_by_key(|it| self.spent[it.0 as usize]).expect("there are methods")
+        let can_help = |it: &&(Method, u64)| match it.0 {
+            Exact => self.exact_bound < best,
+            Precedence => self.precedence.is_some(),
+            _ => true,
+        };
+        *shares
+            .iter()
+            .filter(can_help)
+            .min_by_key(|it| self.spent[it.0 as usize])
+            .expect("there are methods")
     }
 }
 
@@ -74,11 +94,21 @@ impl<'a> Part<'a> {
 
     /// Gives one search a turn. Returns a height that no plan is below.
     pub fn improve(&mut self, goal: Goal, effort: &mut Effort) -> u64 {
-        let (problem, searches) = (self.problem, self.searches.get_or_insert_default());
-        let (method, share) = searches.next(problem.pieces.len());
-        let Searches { dive, first_fit, squeeze, exact, spent } = &mut **searches;
+        let problem = self.problem;
+        let searches = self.searches.get_or_insert_with(|| Searches::new(problem));
+        let (method, share) = searches.next(problem.pieces.len(), self.height);
+        let Searches { dive, first_fit, squeeze, exact, precedence, exact_bound, spent } =
+            &mut **searches;
         let (before, mut bound) = (effort.steps, 0);
         effort.begin_turn(TURN_STEPS);
+        let conclude = |verdict, bound: &mut u64| match verdict {
+            Verdict::Fits(offsets) => Some(offsets),
+            Verdict::TooLow(height) => {
+                *bound = (height + 1).next_multiple_of(problem.grain);
+                None
+            }
+            Verdict::Unknown => None,
+        };
         let found = match method {
             Method::Dive => {
                 dive.get_or_insert_with(|| Dive::new(problem)).advance(goal.height, effort)
@@ -92,14 +122,14 @@ impl<'a> Part<'a> {
             }
             Method::Exact => {
                 let exact = exact.get_or_insert_with(|| Search::new(problem));
-                match exact.advance(goal, self.height, effort) {
-                    Verdict::Fits(offsets) => Some(offsets),
-                    Verdict::TooLow(height) => {
-                        bound = (height + 1).next_multiple_of(problem.grain);
-                        None
-                    }
-                    Verdict::Unknown => None,
-                }
+                let goal = Goal { height: goal.height.max(*exact_bound), ..goal };
+                let found = conclude(exact.advance(goal, self.height, effort), exact_bound);
+                bound = if precedence.is_none() { *exact_bound } else { 0 };
+                found
+            }
+            Method::Precedence => {
+                let ceiling = if goal.is_required { goal.height } else { self.height - 1 };
+                precedence.as_mut().and_then(|it| conclude(it.advance(ceiling, effort), &mut bound))
             }
         };
         spent[method as usize] += (effort.steps - before) / share + 1;

@@ -1,11 +1,13 @@
 //! The planner's settings, and its one call.
 
 use super::{
-    Item, Outcome, Plan, PlanError,
+    Gap, Item, Outcome, Plan, PlanError,
     effort::Effort,
+    hints,
     part::{Goal, Part},
+    piece::Piece,
     problem::Problem,
-    validate,
+    validate_with_gaps,
 };
 use std::{
     collections::BinaryHeap,
@@ -34,6 +36,8 @@ impl Default for Planner {
 impl Planner {
     /// The most items in one plan.
     pub const MAX_ITEMS: usize = 1 << 22;
+    /// The most gaps in one plan.
+    pub const MAX_GAPS: usize = 1 << 22;
 
     /// Looks for the lowest plan, for up to 30 seconds.
     pub fn new() -> Self {
@@ -58,28 +62,34 @@ impl Planner {
 
     /// Plans on this thread. Unless time runs out, the same items give the same plan.
     pub fn plan(&self, items: &[Item]) -> Result<Plan, PlanError> {
+        self.plan_with_gaps(items, &[])
+    }
+
+    /// Like [`plan`](Self::plan), but others may use what an item does not need during its gaps.
+    pub fn plan_with_gaps(&self, items: &[Item], gaps: &[Gap]) -> Result<Plan, PlanError> {
         if self.tolerance.is_some_and(|fraction| fraction.is_nan() || fraction < 0.0) {
             return Err(PlanError::BadTolerance);
         }
         let deadline = Instant::now().checked_add(self.timeout);
-        let problem = Problem::new(items)?;
+        let problem = Problem::new(items, gaps)?;
         let mut lower_bound = problem.lower_bound;
-        let (base, problems) = problem.split();
-        let below = base.iter().map(|it| it.size).sum();
-        let parts = self.solve(&problems, below, &mut lower_bound, deadline);
+        let hinted = hints::place(&problem, items).map(|offsets| {
+            let mut layout = Layout::new(items);
+            problem.pieces.iter().zip(offsets).for_each(|(piece, at)| layout.put(piece, at));
+            layout
+        });
+        let layout = match hinted {
+            Some(hinted) if hinted.height <= self.enough(lower_bound) => hinted,
+            hinted => {
+                let known = hinted.as_ref().map_or(u64::MAX, |it| it.height);
+                let found = self.search(items, problem, known, &mut lower_bound, deadline);
+                hinted.filter(|it| it.height <= found.height.max(lower_bound)).unwrap_or(found)
+            }
+        };
 
         let narrow = |bytes: u64| usize::try_from(bytes).map_err(|_| PlanError::TooLarge);
-        let (mut offsets, mut top) = (vec![0; items.len()], 0);
-        for piece in base {
-            offsets[piece.item as usize] = narrow(top)?;
-            top += piece.size;
-        }
-        for (problem, part) in problems.iter().zip(parts) {
-            for (piece, offset) in problem.pieces.iter().zip(part.offsets) {
-                offsets[piece.item as usize] = narrow(below + offset)?;
-            }
-        }
-        let height = validate(items, &offsets).map_err(PlanError::Invalid)?;
+        let offsets = layout.offsets.into_iter().map(narrow).collect::<Result<Vec<_>, _>>()?;
+        let height = validate_with_gaps(items, gaps, &offsets).map_err(PlanError::Invalid)?;
         let is_enough = height as u64 <= self.enough(lower_bound);
         let lower_bound = narrow(lower_bound)?;
         let outcome = match self.capacity {
@@ -99,14 +109,21 @@ impl Planner {
         limits.into_iter().flatten().min().unwrap_or(lower_bound)
     }
 
-    /// Works on whichever part is highest. They all lie on `below` bytes.
-    fn solve<'a>(
+    /// Works on whichever part is highest. It also stops once a plan of the `known` height is enough.
+    fn search(
         &self,
-        problems: &'a [Problem],
-        below: u64,
+        items: &[Item],
+        problem: Problem,
+        known: u64,
         lower_bound: &mut u64,
         deadline: Option<Instant>,
-    ) -> Vec<Part<'a>> {
+    ) -> Layout {
+        let (base, problems) = problem.split();
+        let (mut layout, mut below) = (Layout::new(items), 0);
+        for piece in &base {
+            layout.put(piece, below);
+            below += piece.size;
+        }
         let mut parts: Vec<_> = problems.iter().map(Part::new).collect();
         let mut highest: BinaryHeap<_> = parts.iter().map(|it| it.height).zip(0..).collect();
         let pieces: usize = problems.iter().map(|it| it.pieces.len()).sum();
@@ -117,13 +134,37 @@ impl Planner {
             // What cannot fit still deserves a good first answer.
             let height = enough.max(*lower_bound) - below;
             let is_hopeless = enough < *lower_bound && effort.steps >= first_steps;
-            if part.height <= height || is_hopeless || !effort.spend(0) {
+            if part.height <= height || known <= height + below || is_hopeless || !effort.spend(0) {
                 break;
             }
             let goal = Goal { height, is_required: self.capacity.is_some() };
             *lower_bound = (below + part.improve(goal, &mut effort)).max(*lower_bound);
             top.0 = part.height;
         }
-        parts
+        for (problem, part) in problems.iter().zip(parts) {
+            problem.pieces.iter().zip(part.offsets).for_each(|(it, at)| layout.put(it, below + at));
+        }
+        layout
+    }
+}
+
+/// The offsets of items, as their pieces are placed.
+struct Layout {
+    offsets: Vec<u64>,
+    /// Of the pieces.
+    height: u64,
+}
+
+impl Layout {
+    fn new(items: &[Item]) -> Self {
+        let offsets = items.iter().map(|it| it.fixed_offset().unwrap_or(0) as u64);
+        Self { offsets: offsets.collect(), height: 0 }
+    }
+
+    fn put(&mut self, piece: &Piece, offset: u64) {
+        self.height = self.height.max(piece.reach(offset));
+        if piece.fixed.is_none() {
+            self.offsets[piece.item as usize] = offset;
+        }
     }
 }

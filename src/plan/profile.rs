@@ -1,6 +1,6 @@
 //! What it costs to cover each address, and where a piece covers the least.
 
-use super::problem::Piece;
+use super::piece::Piece;
 
 #[derive(Default)]
 pub struct Profile {

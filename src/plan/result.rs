@@ -36,8 +36,8 @@ impl Plan {
         self.height
     }
 
-    /// No plan is lower. It is the most bytes that are live at once, or more where that was proven
-    /// too little. A plan of this height is the best, whatever its outcome.
+    /// No plan is lower. It is the most bytes that are needed at once or the end of the highest
+    /// fixed item, or more where that was proven too little. A plan of this height is the best, whatever its outcome.
     pub fn lower_bound(&self) -> usize {
         self.lower_bound
     }

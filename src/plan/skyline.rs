@@ -1,16 +1,21 @@
 //! A plan in O(n log n) whatever overlaps: the lowest stretch of the skyline takes the longest piece
-//! that lies within it, or else rises to its lower neighbour.
+//! that lies within it, or else rises to its lower neighbour. A piece takes its whole span, gaps
+//! included, and goes above any fixed piece that is in its way.
 
-use super::problem::{Piece, Problem};
+use super::{
+    occupancy::{Occupancy, QUICK_STEPS},
+    piece::Piece,
+    problem::Problem,
+};
 use std::{cmp::Reverse, collections::BinaryHeap, ops::Range};
 
 /// Once a piece is found, a longer one is looked for in only so many nodes.
 const MOST_NODES: u32 = 200;
 
 pub fn place(problem: &Problem) -> Vec<u64> {
-    let mut offsets = vec![0; problem.pieces.len()];
+    let mut offsets = problem.fixed_offsets();
     let mut waiting = Waiting::new(&problem.pieces);
-    let mut skyline = Skyline::new(problem.loads.len());
+    let mut skyline = Skyline::new(problem);
     while let Some((stretch, height)) = skyline.take_lowest() {
         match waiting.take_longest(stretch.start, stretch.end) {
             Some(at) => offsets[at] = skyline.put(&problem.pieces[at], stretch, height),
@@ -21,7 +26,9 @@ pub fn place(problem: &Problem) -> Vec<u64> {
 }
 
 /// Stretches of sections, each of one height.
-pub struct Skyline {
+pub struct Skyline<'a> {
+    /// The fixed pieces, if there are any.
+    fixed: Option<Occupancy<'a>>,
     /// The end and height of the stretch that starts at a section.
     from: Vec<Option<(usize, u64)>>,
     /// The start of the stretch that ends at a section.
@@ -30,10 +37,13 @@ pub struct Skyline {
     lowest: BinaryHeap<Reverse<(u64, usize)>>,
 }
 
-impl Skyline {
-    pub fn new(sections: usize) -> Self {
+impl<'a> Skyline<'a> {
+    pub fn new(problem: &'a Problem) -> Self {
+        let has_fixed = problem.pieces.iter().any(|it| it.fixed.is_some());
+        let (fixed, sections) =
+            (has_fixed.then(|| Occupancy::of_fixed(problem)), problem.loads.len());
         let (from, to) = (vec![None; sections + 1], vec![0; sections + 1]);
-        let mut skyline = Self { from, to, lowest: BinaryHeap::new() };
+        let mut skyline = Self { fixed, from, to, lowest: BinaryHeap::new() };
         skyline.set(0, sections, 0);
         skyline
     }
@@ -61,7 +71,10 @@ impl Skyline {
 
     /// Gives back a stretch that was taken, with the piece on it. Returns the piece's offset.
     pub fn put(&mut self, piece: &Piece, stretch: Range<usize>, height: u64) -> u64 {
-        let (span, offset) = (piece.span(), piece.align(height));
+        let (span, mut offset) = (piece.span(), piece.align(height));
+        if let Some(fixed) = &self.fixed {
+            (offset, _) = fixed.lowest_free(piece, offset, QUICK_STEPS);
+        }
         self.set(stretch.start, span.start, height);
         self.set(span.start, span.end, offset + piece.size);
         self.set(span.end, stretch.end, height);
@@ -91,7 +104,9 @@ impl<'a> Waiting<'a> {
         let leaves = pieces.len().next_power_of_two();
         let mut waiting = Self { pieces, nodes: vec![NOTHING; 2 * leaves] };
         for (node, piece) in waiting.nodes[leaves..].iter_mut().zip(pieces) {
-            *node = (piece.end, piece.end - piece.start);
+            if piece.fixed.is_none() {
+                *node = (piece.end, piece.end - piece.start);
+            }
         }
         (1..leaves).rev().for_each(|node| waiting.refresh(node));
         waiting

@@ -5,6 +5,7 @@
 use super::{
     effort::{Dice, Effort},
     neighbours::Neighbours,
+    piece::Piece,
     problem::Problem,
     profile::Profile,
 };
@@ -27,7 +28,7 @@ pub struct Squeeze<'a> {
     /// The moves left to this ceiling, and those that the next one gets.
     moves_left: usize,
     patience: usize,
-    /// Of every two pieces that collide, one is here.
+    /// Of every two pieces that collide, one is here. None is fixed.
     suspects: VecDeque<usize>,
     is_suspect: Vec<bool>,
     /// For each piece, those that it has hit in rising order, and the factor on hitting them again.
@@ -75,10 +76,11 @@ impl<'a> Squeeze<'a> {
             };
             self.is_suspect[at] = false;
             self.neighbours.find(at, &mut self.near);
-            effort.spend(100 + 8 * self.near.len());
+            let comparisons = self.problem.comparisons(&self.problem.pieces[at], &self.near);
+            effort.spend(100 + 8 * comparisons);
             if self.near.iter().any(|&other| self.collide(at, other)) {
                 self.shift(at);
-                effort.spend(300 + 70 * self.near.len());
+                effort.spend(300 + 70 * comparisons);
                 self.moves_left -= 1;
             }
             if self.moves_left == 0 {
@@ -123,10 +125,12 @@ impl<'a> Squeeze<'a> {
         piece.align_down(self.ceiling - piece.reach(0))
     }
 
-    /// Of two that share time.
+    /// Of two whose spans overlap.
     fn collide(&self, a: usize, b: usize) -> bool {
-        let top = |at: usize| self.offsets[at] + self.problem.pieces[at].size;
-        self.offsets[a] < top(b) && self.offsets[b] < top(a)
+        let (pieces, at_a, at_b) = (&self.problem.pieces, self.offsets[a], self.offsets[b]);
+        let (a, b) = (&pieces[a], &pieces[b]);
+        a.whole().collides(at_a, &b.whole(), at_b)
+            && self.problem.concurrent(a, b).any(|(a, b)| a.collides(at_a, &b, at_b))
     }
 
     fn suspect(&mut self, at: usize) {
@@ -138,6 +142,10 @@ impl<'a> Squeeze<'a> {
     fn shift(&mut self, at: usize) {
         let pieces = &self.problem.pieces;
         let (piece, mut grudges) = (&pieces[at], &self.grudges[at][..]);
+        // The profile prices one range of bytes. Each window's collisions are moved and stretched so
+        // that a range as long as the smallest window meets them at the same offsets.
+        let size =
+            self.problem.windows(piece).fold(piece.size, |it, own| it.min(own.top - own.bottom));
         for &other in &self.near {
             let mut factor = 1.0;
             if let [(whom, grudge), rest @ ..] = grudges
@@ -145,12 +153,16 @@ impl<'a> Squeeze<'a> {
             {
                 (factor, grudges) = (*grudge, rest);
             }
-            let (offset, other) = (self.offsets[other], &pieces[other]);
-            let shared = (piece.end.min(other.end) - piece.start.max(other.start)) as f32;
-            self.profile.add(offset, offset + other.size, (16.0 * factor * shared.sqrt()) as i64);
+            let offset = self.offsets[other];
+            for (own, its) in self.problem.concurrent(piece, &pieces[other]) {
+                let shared = (own.end.min(its.end) - own.start.max(its.start)) as f32;
+                let bottom = (offset + its.bottom + size).saturating_sub(own.top);
+                let top = (offset + its.top).saturating_sub(own.bottom);
+                self.profile.add(bottom, top, (16.0 * factor * shared.sqrt()) as i64);
+            }
         }
         let highest = self.highest(at);
-        self.offsets[at] = self.profile.take_cheapest(piece, highest);
+        self.offsets[at] = self.profile.take_cheapest(&Piece { size, ..*piece }, highest);
 
         for index in 0..self.near.len() {
             let other = self.near[index];
@@ -158,7 +170,7 @@ impl<'a> Squeeze<'a> {
                 let growth = (1.0 + GROWTH * (0.5 + self.dice.roll())) as f32;
                 self.resent(at, other, growth);
                 self.resent(other, at, growth);
-                self.suspect(other);
+                self.suspect(if pieces[other].fixed.is_some() { at } else { other });
             }
         }
     }

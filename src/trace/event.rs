@@ -146,10 +146,16 @@ pub enum TraceFault {
     /// None of the first 100 lines is a header of [`Lifetimes`](super::Lifetimes).
     #[error("found no header with the columns lower, upper and size")]
     NoLifetimesHeader,
-    /// There are more rows or bytes than [`Lifetimes`](super::Lifetimes) holds.
+    /// A buffer's `lower` equals its `upper`, which suggests that the file's `upper` is inclusive.
     #[error(
-        "there are more than {} buffers or {MAX_TEXT_BYTES} bytes",
-        crate::plan::Planner::MAX_ITEMS
+        "lower equals upper, so the buffer is never live; if upper is inclusive, use --inclusive-upper, or else remove the row"
+    )]
+    EmptyLifetime,
+    /// There are more rows, gaps or bytes than [`Lifetimes`](super::Lifetimes) holds.
+    #[error(
+        "there are more than {} buffers, {} gaps or {MAX_TEXT_BYTES} bytes",
+        crate::plan::Planner::MAX_ITEMS,
+        crate::plan::Planner::MAX_GAPS
     )]
     TooManyLifetimes,
     /// The header names a column twice.

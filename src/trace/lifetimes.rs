@@ -2,12 +2,13 @@
 
 use super::{
     Assumptions, TraceError, TraceFault,
-    header::{Columns, Format},
+    header::Columns,
+    lifetime_row::{FORMAT, RowParser},
     lines::decode,
     row::Row,
-    table::{BYTES, Table, parse, parse_whole},
+    table::Table,
 };
-use crate::plan::{Item, Plan, Planner};
+use crate::plan::{Gap, Item, Plan, Planner};
 use std::{
     fmt,
     io::{self, BufWriter, Read, Write},
@@ -17,61 +18,88 @@ use std::{
 pub(super) const MAX_TEXT_BYTES: usize = 512 << 20;
 /// No cell holds one, since reading turns it into a line feed.
 const ROW_END: u8 = b'\r';
-const TIME: &str = "a whole number from 0 up, in plain digits";
-
-const FORMAT: Format<2> = Format {
-    needed: [&["lower"], &["upper"], &["size"]],
-    optional: [&["alignment", "align"], &["offset"]],
-    assume: |row, line| {
-        let width = row.filled_len();
-        let is_number = |at| parse(row.field(at), "", "", parse_whole::<u64>).is_ok();
-        // Further down, what stands above may be a header that names other columns.
-        (line == 1 && matches!(width, 4 | 5) && (1..width).all(is_number)).then(|| Columns {
-            needed: [1, 2, 3],
-            optional: [(width == 5).then_some(4), None],
-            width,
-        })
-    },
-};
 
 /// Buffers for the [`Planner`], from a CSV file that is plain or gzipped.
 ///
-/// It finds the columns `lower`, `upper` and `size`, and any `alignment`, by name, in any order and
-/// letter case, and keeps the rest. A buffer is live from `lower` up to, but not at, `upper`.
+/// It finds the columns `lower`, `upper` and `size`, and any `alignment`, `gaps`, `hint` and `offset`,
+/// by name, in any order and letter case, and keeps the rest. A buffer is live from `lower` up to, but
+/// not at, `upper`. As in MiniMalloc, `start` and `begin` mean `lower`, and `end` is an inclusive `upper`.
 ///
 /// ```
 /// use device_buddy::{plan::Planner, trace::Lifetimes};
 ///
 /// let lifetimes = Lifetimes::read("id,lower,upper,size\nx,0,2,64\ny,2,3,32\n".as_bytes())?;
 /// let mut output = Vec::new();
-/// lifetimes.write(&Planner::new().plan(lifetimes.items())?, &mut output)?;
+/// let plan = Planner::new().plan_with_gaps(lifetimes.items(), lifetimes.gaps())?;
+/// lifetimes.write(&plan, &mut output)?;
 /// assert_eq!(output, b"id,lower,upper,size,offset\nx,0,2,64,0\ny,2,3,32,0\n");
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Lifetimes {
     items: Vec<Item>,
+    gaps: Vec<Gap>,
+    /// For each item, its line in the file.
+    lines: Vec<u64>,
     /// The header and then the rows, each up to where its offset goes and ended by `ROW_END`.
     text: Vec<u8>,
     assumptions: Assumptions,
 }
 
+/// How to read [`Lifetimes`] whose file does not say so itself.
+#[derive(Clone, Copy, Debug, Default)]
+#[must_use]
+pub struct LifetimesOptions {
+    inclusive_upper: bool,
+    ignore_offsets: bool,
+}
+
+impl LifetimesOptions {
+    /// Whether a buffer is still live at `upper`, and a gap lasts through its upper bound.
+    pub fn inclusive_upper(self, inclusive_upper: bool) -> Self {
+        Self { inclusive_upper, ..self }
+    }
+
+    /// Whether buffers are free to move although they have an `offset`.
+    pub fn ignore_offsets(self, ignore_offsets: bool) -> Self {
+        Self { ignore_offsets, ..self }
+    }
+}
+
 impl Lifetimes {
-    /// Reads all of it, up to [`Planner::MAX_ITEMS`] rows and 512 MiB.
+    /// Reads all of it, up to [`Planner::MAX_ITEMS`] rows, [`Planner::MAX_GAPS`] gaps and 512 MiB.
     pub fn read(input: impl Read) -> Result<Self, TraceError> {
+        Self::read_with(input, LifetimesOptions::default())
+    }
+
+    /// Like [`read`](Self::read), with options.
+    pub fn read_with(input: impl Read, options: LifetimesOptions) -> Result<Self, TraceError> {
         let mut table = Table::open(decode(input)?.0, &FORMAT, TraceFault::NoLifetimesHeader)?;
-        let mut all = Self { items: Vec::new(), text: Vec::new(), assumptions: table.assumptions };
+        let parser = RowParser::new(&table, options.inclusive_upper, options.ignore_offsets);
+        let (items, gaps, lines, text) = Default::default();
+        let mut all = Self { items, gaps, lines, text, assumptions: table.assumptions };
         match table.columns.width {
             _ if !table.assumptions.lacks_header => all.keep(&table.row, table.columns),
             4 => all.text.extend(b"id,lower,upper,size,\r"),
             _ => all.text.extend(b"id,lower,upper,size,alignment,\r"),
         }
-        all.read_rows(&mut table).map_err(|fault| TraceError { line: table.line(), fault })?;
+        all.read_rows(&mut table, &parser)
+            .map_err(|fault| TraceError { line: table.line(), fault })?;
         Ok(Self { assumptions: table.assumptions, ..all })
     }
 
     /// One for each row.
     pub fn items(&self) -> &[Item] {
         &self.items
+    }
+
+    /// The gaps of all rows, for [`Planner::plan_with_gaps`].
+    pub fn gaps(&self) -> &[Gap] {
+        &self.gaps
+    }
+
+    /// For each item, its line in the file, from 1.
+    pub fn lines(&self) -> &[u64] {
+        &self.lines
     }
 
     /// What reading had to assume.
@@ -96,10 +124,14 @@ impl Lifetimes {
         output.flush()
     }
 
-    fn read_rows(&mut self, table: &mut Table<'_, 2>) -> Result<(), TraceFault> {
+    fn read_rows(
+        &mut self,
+        table: &mut Table<'_, 4>,
+        parser: &RowParser,
+    ) -> Result<(), TraceFault> {
         let mut sum = 0;
         while table.advance()? {
-            let item = parse_item(table)?;
+            let item = parser.item(table)?;
             if self.items.len() > 1 && item.size() as u128 == sum && is_named_total(&table.row) {
                 let expected = "a buffer's, not the total of the rows above";
                 return Err(TraceFault::BadValue {
@@ -109,16 +141,21 @@ impl Lifetimes {
                 });
             }
             sum += item.size() as u128;
+            self.gaps.extend(parser.gaps(table, self.items.len())?);
             self.items.push(item);
+            self.lines.push(table.line());
             self.keep(&table.row, table.columns);
-            if self.items.len() > Planner::MAX_ITEMS || self.text.len() > MAX_TEXT_BYTES {
+            if self.items.len() > Planner::MAX_ITEMS
+                || self.gaps.len() > Planner::MAX_GAPS
+                || self.text.len() > MAX_TEXT_BYTES
+            {
                 return Err(TraceFault::TooManyLifetimes);
             }
         }
         Ok(())
     }
 
-    fn keep(&mut self, row: &Row, Columns { optional: [_, offset], width, .. }: Columns<2>) {
+    fn keep(&mut self, row: &Row, Columns { optional: [.., offset], width, .. }: Columns<4>) {
         for field in (0..width).filter(|&at| Some(at) != offset).map(|at| row.field(at)) {
             let is_number = |it: &[u8]| it.iter().all(|it| it.is_ascii_digit() || *it == b'.');
             let is_formula =
@@ -143,15 +180,4 @@ impl fmt::Debug for Lifetimes {
 /// A spreadsheet's row of sums would pass for a buffer.
 fn is_named_total(row: &Row) -> bool {
     (0..row.len()).any(|at| row.field(at).eq_ignore_ascii_case(b"total"))
-}
-
-fn parse_item(table: &Table<'_, 2>) -> Result<Item, TraceFault> {
-    let ([lower, upper, size], [alignment, _]) = table.values();
-    let start = parse(lower, "lower", TIME, parse_whole)?;
-    let end = parse(upper, "upper", TIME, parse_whole)?;
-    parse(upper, "upper", "no less than lower", |_| (start <= end).then_some(()))?;
-    let alignment = parse(alignment, "alignment", "empty, or a whole number from 1 up", |text| {
-        if text.is_empty() { Some(1) } else { parse_whole(text).filter(|&it| it > 0) }
-    })?;
-    Ok(Item::new(start..end, parse(size, "size", BYTES, parse_whole)?).aligned(alignment))
 }

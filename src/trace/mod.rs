@@ -17,6 +17,7 @@
 mod crew;
 mod event;
 mod header;
+mod lifetime_row;
 mod lifetimes;
 mod lines;
 mod models;
@@ -39,7 +40,7 @@ mod verify;
 mod writer;
 
 pub use event::{Action, Event, SnapshotFault, TraceError, TraceFault};
-pub use lifetimes::Lifetimes;
+pub use lifetimes::{Lifetimes, LifetimesOptions};
 pub use models::{Modelled, Policy};
 pub use page::Timeline;
 pub use record::Recorder;

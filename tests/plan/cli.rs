@@ -46,7 +46,8 @@ fn files_are_read_however_they_were_saved() {
         format!("\u{feff}{}", BUFFERS.replace('\n', "\r\n")).into(),
         format!("My model\n\n{}\n;;;\n", BUFFERS.replace(',', " ; ")).into(),
         BUFFERS.replace(',', "\t").replace("512", "\"512\"").into(),
-        PLANNED.replace(",1024\n", ",7\n").into(),
+        PLANNED.into(),
+        format!("\u{feff}{BUFFERS}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
     ];
     for form in forms {
         assert_eq!(plan(&folder, &form, "--json --output out.csv").object()["height"], 1536);
@@ -62,11 +63,10 @@ fn files_are_read_however_they_were_saved() {
 #[test]
 fn other_columns_are_repeated_and_text_stays_text() {
     let folder = Folder::empty("plan-columns");
-    let input =
-        "Size;Note;ALIGNMENT;upper;lower;id\n9.0;a, \"b\";16;2;0;=1+A1\n4;;8;3;1;-7\n0;;;3;3;é\n";
+    let input = "Size;Note;ALIGNMENT;upper;lower;id\n9.0;a, \"b\";16;2;0;=1+A1\n4;;8;3;1;-7\n0;\"c\nd\";;4;3;é\n";
     plan(&folder, input, "--json --output out.csv").object();
     let expected = "Size,Note,ALIGNMENT,upper,lower,id,offset\n\
-                    9.0,\"a, \"\"b\"\"\",16,2,0,'=1+A1,0\n4,,8,3,1,-7,16\n0,,,3,3,é,0\n";
+                    9.0,\"a, \"\"b\"\"\",16,2,0,'=1+A1,0\n4,,8,3,1,-7,16\n0,\"c\nd\",,4,3,é,0\n";
     assert_eq!(folder.read("out.csv"), expected);
 }
 
@@ -101,6 +101,24 @@ fn bad_input_is_named_with_its_line() {
         let input = format!("id,lower,upper,size,alignment\n{row}\n");
         plan(&folder, input, "--output out.csv").assert_fails(2, message);
     }
+    for (rows, message) in [
+        ("a,2,2,8,,,", "line 2: lower equals upper, so the buffer is never live; if upper"),
+        ("a,2,2,8,,,", "--inclusive-upper"),
+        ("a,0,9,8,1-2 7-Mar,,", "line 2: gaps is \"7-Mar\""),
+        ("a,0,9,8,3-3,,", "line 2: gaps is \"3-3\""),
+        ("a,0,9,8,,,\n\nb,0,9,8,3-5@0:9,,", "line 4: a gap is not within"),
+        ("a,0,9,8,,x,", "line 2: hint is \"x\""),
+        ("a,0,9,8,,,-2", "line 2: offset is \"-2\""),
+        ("a,0,9,8,,,0\nb,8,9,8,,,7", "lines 2 and 3: the offsets overlap; --ignore-offsets"),
+    ] {
+        let input = format!("id,lower,upper,size,gaps,hint,offset\n{rows}\n");
+        plan(&folder, input, "--output out.csv").assert_fails(2, message);
+    }
+    plan(&folder, "lower,upper,size,align,offset\n0,1,8,4,2\n", "")
+        .assert_fails(2, "line 2: the offset is not a multiple");
+    plan(&folder, "start,end,size\n0,18446744073709551615,1\n", "")
+        .assert_fails(2, "line 2: end is");
+    plan(&folder, "start,begin,end,size\n", "").assert_fails(2, "two columns named lower");
     plan(&folder, "id,size,from,to\na,8,0,9\n", "")
         .assert_fails(2, "columns lower, upper and size");
     let summed = format!("{BUFFERS}Total,2,10,1792\n");
@@ -111,4 +129,31 @@ fn bad_input_is_named_with_its_line() {
     plan(&folder, BUFFERS, "--output missing/out.csv").assert_fails(2, "missing/out.csv");
     plan(&folder, BUFFERS, "--output ./in.csv").assert_fails(2, "would overwrite the input");
     assert_eq!([folder.read("in.csv"), folder.read("out.csv")], [BUFFERS, "mine"]);
+}
+
+#[test]
+fn minimallocs_columns_are_understood() {
+    let folder = Folder::empty("plan-minimalloc");
+    for (input, flags, height) in [
+        ("buffer,start,end,size\na,0,2,64\nb,2,2,64\n", "", 128),
+        ("buffer_id,begin,end,size\na,0,1,64\nb,2,4,64\n", "--inclusive-upper", 64),
+        ("lower,upper,size\n0,2,64\n2,2,64\n", "--inclusive-upper", 128),
+        ("lower,upper,size,start,end\n0,2,64,x,y\n2,4,64,x,y\n", "", 64),
+        ("lower,upper,size,gaps\n0,10,100,3-7\n3,7,100,\n", "", 100),
+        ("lower,upper,size,gaps\n0,10,100,3-6\n3,7,100,\n", "", 200),
+        ("start,end,size,gaps\n0,10,100,3-6\n3,6,100,\n", "", 100),
+        ("lower,upper,size,gaps\n0,12,100,3-7 9-12@0:40\n5,7,100,\n9,12,70,\n", "", 110),
+        ("lower,upper,size,hint\n0,2,8,64\n0,2,8,-1\n", "--capacity 99", 72),
+        ("lower,upper,size,offset\n0,4,64,128\n0,4,64,\n", "", 192),
+        ("lower,upper,size,offset\n0,4,64,128\n0,4,64,128\n", "--ignore-offsets", 128),
+        ("lower,upper,size,offset\n0,4,64,0\n2,2,8,0\n", "", 64),
+    ] {
+        let object = plan(&folder, input, &format!("--json {flags}")).object();
+        assert_eq!(object["height"], height, "{input}");
+    }
+    let fixed = "id,lower,upper,size,offset\nio,0,4,64,128\ntmp,0,4,64,0\n";
+    assert_eq!(plan(&folder, fixed, "--json --output out.csv").object()["optimal"], true);
+    assert_eq!(folder.read("out.csv"), fixed);
+    let unfit = plan(&folder, fixed, "--capacity 128");
+    assert!(unfit.code == Some(1) && unfit.stderr.contains("--ignore-offsets"), "{unfit:?}");
 }

@@ -2,7 +2,11 @@
 
 #[cfg(feature = "cli")]
 mod cli;
+mod constraints;
 mod exhaustive;
+#[allow(dead_code)]
+#[path = "../../benches/src/lifetimes.rs"]
+mod lifetimes;
 mod planner;
 mod validator;
 

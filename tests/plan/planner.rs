@@ -4,10 +4,6 @@ use super::*;
 use device_buddy::plan::{Outcome, Plan, PlanError, Planner};
 use std::time::Duration;
 
-#[allow(dead_code)]
-#[path = "../../benches/src/lifetimes.rs"]
-mod lifetimes;
-
 /// The timeout is never reached, so that results do not depend on the machine.
 fn patient() -> Planner {
     Planner::new().timeout(Duration::MAX)

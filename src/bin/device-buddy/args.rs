@@ -27,8 +27,8 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct PlanArgs {
-    /// Columns id, lower, upper, size and perhaps alignment, plain or gzipped; - is standard input. A
-    /// buffer is live from lower up to, but not at, upper
+    /// Columns id, lower, upper, size and perhaps alignment, gaps, hint and offset, plain or gzipped; - is
+    /// standard input. A buffer is live from lower up to, but not at, upper
     #[arg(value_name = "BUFFERS.csv")]
     pub buffers: PathBuf,
 
@@ -39,6 +39,14 @@ pub struct PlanArgs {
     /// Stop searching after this long (500ms, 30s, 2m); 0 gives the first answer
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_time)]
     pub timeout: Duration,
+
+    /// Take a buffer to be live at upper too, and a gap to last through its upper bound
+    #[arg(long)]
+    pub inclusive_upper: bool,
+
+    /// Plan every buffer anew [default: a buffer with an offset stays there]
+    #[arg(long)]
+    pub ignore_offsets: bool,
 
     /// Write the input's columns and each buffer's offset, unless the plan is over the capacity
     #[arg(long, value_name = "OUT.csv")]

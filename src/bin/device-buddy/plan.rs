@@ -9,12 +9,14 @@ use crate::{
 };
 use device_buddy::{
     plan::{Outcome, Plan, PlanError, Planner},
-    trace::Lifetimes,
+    trace::{Lifetimes, LifetimesOptions},
 };
 use std::{
     io::{self, ErrorKind, Write},
     time::{Duration, Instant},
 };
+
+const IGNORE_OFFSETS: &str = "--ignore-offsets plans every buffer anew";
 
 pub fn run(args: &PlanArgs) -> Result<Status, Failure> {
     let path = &args.buffers;
@@ -26,7 +28,11 @@ pub fn run(args: &PlanArgs) -> Result<Status, Failure> {
         ));
     }
     let input = Input::new(path, None, false)?;
-    let lifetimes = Lifetimes::read(input.bytes()?).map_err(|error| input.bad(error))?;
+    let options = LifetimesOptions::default()
+        .inclusive_upper(args.inclusive_upper)
+        .ignore_offsets(args.ignore_offsets);
+    let lifetimes =
+        Lifetimes::read_with(input.bytes()?, options).map_err(|error| input.bad(error))?;
     let assumed = lifetimes.assumptions();
     if assumed.lacks_header {
         warn(
@@ -42,10 +48,13 @@ pub fn run(args: &PlanArgs) -> Result<Status, Failure> {
 
     let (planner, start) = (Planner::new().timeout(args.timeout), Instant::now());
     let planner = args.capacity.into_iter().fold(planner, Planner::capacity);
-    let plan = planner.plan(lifetimes.items()).map_err(|error| match error {
-        PlanError::Invalid(_) => Failure::in_file(Status::WorkFailed, path, error),
-        _ => input.bad(error),
-    })?;
+    let plan =
+        planner.plan_with_gaps(lifetimes.items(), lifetimes.gaps()).map_err(
+            |error| match error {
+                PlanError::Invalid(_) => Failure::in_file(Status::WorkFailed, path, error),
+                _ => input.bad(with_lines(&error, &lifetimes)),
+            },
+        )?;
     let (time, missed) = (start.elapsed(), args.capacity.filter(|&it| plan.height() > it));
 
     if let (Some(output), None) = (output, missed) {
@@ -58,12 +67,34 @@ pub fn run(args: &PlanArgs) -> Result<Status, Failure> {
         _ => {}
     }
     let Some(capacity) = missed else { return Ok(Status::Done) };
-    let cause = if plan.outcome() == Outcome::ProvenImpossible {
+    let mut cause = if plan.outcome() == Outcome::ProvenImpossible {
         format!("no plan fits in {capacity} bytes: at least {} are needed", plan.lower_bound())
     } else {
         format!("found no plan that fits in {capacity} bytes in time; a longer --timeout may")
     };
+    if lifetimes.items().iter().any(|it| it.fixed_offset().is_some()) {
+        cause = format!("{cause}; the given offsets were kept, and {IGNORE_OFFSETS}");
+    }
     Err(Failure::in_file(Status::WorkFailed, path, cause))
+}
+
+/// The planner's errors count items and gaps, but the user has a file.
+fn with_lines(error: &PlanError, lifetimes: &Lifetimes) -> String {
+    let lines = lifetimes.lines();
+    match *error {
+        PlanError::BadGap(gap) => format!(
+            "line {}: a gap is not within the buffer's lifetime and size, or overlaps another",
+            lines[lifetimes.gaps()[gap].item()]
+        ),
+        PlanError::FixedMisaligned(item) => format!(
+            "line {}: the offset is not a multiple of the alignment; {IGNORE_OFFSETS}",
+            lines[item]
+        ),
+        PlanError::FixedOverlap(a, b) => {
+            format!("lines {} and {}: the offsets overlap; {IGNORE_OFFSETS}", lines[a], lines[b])
+        }
+        _ => error.to_string(),
+    }
 }
 
 fn print(args: &PlanArgs, plan: &Plan, time: Duration) -> io::Result<()> {

@@ -1,6 +1,7 @@
 //! Which piece to try next. This decides how soon the search ends, but never what it concludes.
 
 use super::{Dice, Problem, Search};
+use std::ops::Range;
 
 /// What is kept of a section's blame from one run to the next.
 const MEMORY: f64 = 0.9;
@@ -72,8 +73,9 @@ impl Search<'_> {
             });
             self.taste.ranks[at] + self.taste.snugness * (snug_ends[0] + snug_ends[1])
         };
-        let options =
-            self.taste.ready.iter().filter(|&&at| self.pieces[at].span().contains(&section));
+        let options = self.taste.ready.iter().filter(|&&at| {
+            self.problem.windows(&self.pieces[at]).any(|it| it.span().contains(&section))
+        });
         let best = options.map(|&at| (rank(at), at)).max_by(|a, b| a.0.total_cmp(&b.0));
         best.expect("the lowest open piece is ready").1
     }
@@ -91,12 +93,16 @@ impl Search<'_> {
         changes[sections.start..=sections.end].fill(0);
         ready.clear();
         for &at in &self.open {
-            let (span, spot) = (self.pieces[at].span(), self.spots[at]);
-            let is_level = level_since[span.end - 1] <= span.start;
-            if spot.may_be_grounded() && is_level && self.floors[span.start] == spot.low {
+            let (windows, spot) = (|| self.problem.windows(&self.pieces[at]), self.spots[at]);
+            let is_level_at_low = |span: Range<usize>| {
+                level_since[span.end - 1] <= span.start && self.floors[span.start] == spot.low
+            };
+            if spot.may_be_grounded() && windows().all(|it| is_level_at_low(it.span())) {
                 ready.push(at);
-                changes[span.start] += 1;
-                changes[span.end] -= 1;
+                for window in windows() {
+                    changes[window.start as usize] += 1;
+                    changes[window.end as usize] -= 1;
+                }
             }
         }
     }

@@ -6,6 +6,10 @@
 //! each choice, [`infer`] bounds the offsets of the rest, and [`choose`] picks where to go on. Pieces
 //! that no longer share time are solved apart.
 //!
+//! A fixed piece has a ground of its own, at its offset, and may lie nowhere else. A window is taken to
+//! begin at its piece's offset. Where one does not, the plans are still valid, but finding none proves
+//! nothing.
+//!
 //! A run that fails too often starts again in another order, and remembers which sections it failed
 //! in. The allowance grows without bound, so the search is complete.
 
@@ -17,7 +21,8 @@ mod tests;
 use super::{
     effort::{Dice, Effort},
     part::Goal,
-    problem::{Piece, Problem},
+    piece::Piece,
+    problem::Problem,
 };
 use choose::Taste;
 use std::ops::Range;
@@ -141,7 +146,10 @@ impl<'a> Search<'a> {
         };
         self.runs += 1;
         self.failures_left = FAILURES * luby(self.runs);
-        self.spots.fill(Spot::default());
+        for (spot, piece) in self.spots.iter_mut().zip(self.pieces) {
+            let ground = piece.fixed.unwrap_or(0);
+            *spot = Spot { ground, low: ground, is_placed: false };
+        }
         self.trail.clear();
         self.choices.clear();
         self.group = 0..self.pieces.len();
@@ -167,8 +175,9 @@ impl<'a> Search<'a> {
 
         // One that spans all the others can be drawn out of any plan, and put under them.
         let piece = &pieces[at];
-        let is_within =
-            |&it: &usize| pieces[it].start >= piece.start && pieces[it].end <= piece.end;
+        let is_within = |&it: &usize| {
+            pieces[it].is_plain() && pieces[it].start >= piece.start && pieces[it].end <= piece.end
+        };
         if !(piece.is_regular && group.iter().all(is_within)) {
             self.choices.push(Choice {
                 at,
@@ -185,13 +194,14 @@ impl<'a> Search<'a> {
         for index in 0..self.open.len() {
             let above = self.open[index];
             let (other, was) = (&self.pieces[above], self.spots[above]);
-            if above == at || !other.overlaps(piece) {
+            let Some(clearance) = self.problem.clearance(piece, other).filter(|_| above != at)
+            else {
                 continue;
-            }
+            };
             // If it lay directly on this one, the two could swap, into a case that is ruled out.
             let would_swap = (was.ground == spot.low && !was.may_be_grounded())
                 && (other.span() == piece.span() && other.is_regular && piece.is_regular);
-            let ground = other.align(spot.low + piece.size).max(was.ground);
+            let ground = other.align(spot.low + clearance).max(was.ground);
             let low = was.low.max(ground + if would_swap { other.alignment } else { 0 });
             self.set(above, Spot { ground, low, is_placed: false });
         }
@@ -202,12 +212,14 @@ impl<'a> Search<'a> {
         for (at, spot) in self.trail.drain(choice.trail_len..).rev() {
             self.spots[at] = spot;
         }
-        let shape = |it: &Piece| (it.span(), it.size, it.padding, it.alignment);
+        let shape = |it: &Piece| (it.span(), it.size, it.padding, it.alignment, it.fixed);
+        let (problem, refuted) = (self.problem, &self.pieces[choice.at]);
         for at in choice.group.clone() {
             let (piece, spot) = (&self.pieces[at], self.spots[at]);
             if !spot.is_placed
                 && spot.may_be_grounded()
-                && shape(piece) == shape(&self.pieces[choice.at])
+                && shape(piece) == shape(refuted)
+                && problem.windows(piece).eq(problem.windows(refuted))
             {
                 self.set(at, Spot { low: spot.low + piece.alignment, ..spot });
             }
