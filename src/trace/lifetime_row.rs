@@ -3,7 +3,7 @@
 use super::{
     TraceFault,
     header::{Columns, Format},
-    table::{BYTES, Table, parse, parse_whole},
+    table::{BYTES, Table, bad_value, parse, parse_whole},
 };
 use crate::plan::{Gap, Item};
 use std::{ops::Range, str::FromStr};
@@ -44,38 +44,46 @@ impl RowParser {
         Self { names, is_inclusive: is_inclusive || names[1] == "end", ignores_offsets }
     }
 
-    pub fn item(&self, table: &Table<'_, 4>) -> Result<Item, TraceFault> {
-        let ([lower, upper, size], [alignment, _, hint, offset]) = table.values();
+    /// The row's item, which has this index, and its gaps.
+    pub fn parse(
+        &self,
+        table: &Table<'_, 4>,
+        index: usize,
+    ) -> Result<(Item, Vec<Gap>), TraceFault> {
+        let ([lower, upper, size], [alignment, gaps, hint, offset]) = table.values();
         let start = parse(lower, self.names[0], TIME, parse_whole)?;
         let last = parse(upper, self.names[1], TIME, parse_whole)?;
-        let order =
-            if self.names[0] == "lower" { "no less than lower" } else { "no less than the start" };
-        parse(upper, self.names[1], order, |_| (start <= last).then_some(()))?;
-        let end = parse(upper, self.names[1], "less than 2⁶⁴ − 1", |_| self.end_after(last))?;
+        let refuse = |expected| bad_value(upper, self.names[1], expected);
+        if last < start {
+            return Err(refuse(match self.names[0] {
+                "lower" => "no less than lower",
+                _ => "no less than the start",
+            }));
+        }
+        let end = self.end_after(last).ok_or_else(|| refuse("less than 2⁶⁴ − 1"))?;
         let alignment =
             parse(alignment, "alignment", "empty, or a whole number from 1 up", |text| {
                 if text.is_empty() { Some(1) } else { parse_whole(text).filter(|&it| it > 0) }
             })?;
         let item =
             Item::new(start..end, parse(size, "size", BYTES, parse_whole)?).aligned(alignment);
-        let hint = parse(hint, "hint", OFFSET, parse_offset)?;
+        let hint = parse_offset(hint, "hint")?;
         let offset = if self.ignores_offsets { &[] } else { offset };
-        let offset = parse(offset, "offset", OFFSET, parse_offset)?;
+        let offset = parse_offset(offset, "offset")?;
         // A finished plan has a buffer that is never live at offset 0. Anywhere else, such a row is far
         // likelier to mean an inclusive upper.
         if start == end && offset != Some(0) {
             return Err(TraceFault::EmptyLifetime);
         }
-        Ok(match (offset, hint) {
+        let item = match (offset, hint) {
             (Some(offset), _) => item.fixed_at(offset),
             (None, Some(hint)) => item.hinted_at(hint),
             (None, None) => item,
-        })
+        };
+        Ok((item, if gaps.is_empty() { Vec::new() } else { self.gaps(gaps, index)? }))
     }
 
-    /// Those of the row, whose item has this index.
-    pub fn gaps(&self, table: &Table<'_, 4>, item: usize) -> Result<Vec<Gap>, TraceFault> {
-        let (_, [_, gaps, ..]) = table.values();
+    fn gaps(&self, gaps: &[u8], item: usize) -> Result<Vec<Gap>, TraceFault> {
         let gap = |text: &str| {
             let (span, window) = text.split_once('@').unwrap_or((text, "0:0"));
             let span = parse_range(span, '-')?;
@@ -98,10 +106,9 @@ fn parse_range<T: FromStr>(text: &str, separator: char) -> Option<Range<T>> {
 }
 
 /// MiniMalloc writes -1 for none.
-fn parse_offset(text: &str) -> Option<Option<usize>> {
-    if text.is_empty() || parse_whole(text) == Some(-1) {
-        Some(None)
-    } else {
-        parse_whole(text).map(Some)
+fn parse_offset(field: &[u8], column: &'static str) -> Result<Option<usize>, TraceFault> {
+    match field {
+        b"" | b"-1" | b"-1.0" | b"-1.00" => Ok(None),
+        _ => parse(field, column, OFFSET, parse_whole).map(Some),
     }
 }

@@ -12,6 +12,7 @@ use crate::plan::{Gap, Item, Plan, Planner};
 use std::{
     fmt,
     io::{self, BufWriter, Read, Write},
+    iter::repeat_n,
 };
 
 /// Of the rows that are kept for writing.
@@ -131,7 +132,7 @@ impl Lifetimes {
     ) -> Result<(), TraceFault> {
         let mut sum = 0;
         while table.advance()? {
-            let item = parser.item(table)?;
+            let (item, gaps) = parser.parse(table, self.items.len())?;
             if self.items.len() > 1 && item.size() as u128 == sum && is_named_total(&table.row) {
                 let expected = "a buffer's, not the total of the rows above";
                 return Err(TraceFault::BadValue {
@@ -141,7 +142,7 @@ impl Lifetimes {
                 });
             }
             sum += item.size() as u128;
-            self.gaps.extend(parser.gaps(table, self.items.len())?);
+            self.gaps.extend(gaps);
             self.items.push(item);
             self.lines.push(table.line());
             self.keep(&table.row, table.columns);
@@ -160,12 +161,19 @@ impl Lifetimes {
             let is_number = |it: &[u8]| it.iter().all(|it| it.is_ascii_digit() || *it == b'.');
             let is_formula =
                 matches!(field, [b'=' | b'+' | b'-' | b'@', rest @ ..] if !is_number(rest));
-            let quote = field.iter().any(|it| b",\";\t|\n".contains(it)).then_some(b'"');
-            self.text.extend(quote.into_iter().chain(is_formula.then_some(b'\'')));
-            for &byte in field {
-                self.text.extend([byte].into_iter().chain((byte == b'"').then_some(byte)));
+            // A spreadsheet may split at any of these, and so find a formula within the text.
+            let is_quoted =
+                field.iter().any(|it| matches!(it, b',' | b'"' | b';' | b'\t' | b'|' | b'\n'));
+            if is_quoted {
+                self.text.extend_from_slice(if is_formula { b"\"'" } else { b"\"" });
+                self.text
+                    .extend(field.iter().flat_map(|&it| repeat_n(it, 1 + usize::from(it == b'"'))));
+                self.text.push(b'"');
+            } else {
+                self.text.extend(is_formula.then_some(b'\''));
+                self.text.extend_from_slice(field);
             }
-            self.text.extend(quote.into_iter().chain([b',']));
+            self.text.push(b',');
         }
         self.text.push(ROW_END);
     }

@@ -3,7 +3,10 @@
 use super::{TraceError, TraceFault};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::{
+    io::{self, BufRead, BufReader, Cursor, Read},
+    mem,
+};
 
 pub const MAX_LINE_BYTES: usize = 64 << 10;
 /// Over a billion rows.
@@ -27,15 +30,18 @@ impl<'a> Lines<'a> {
 
     /// Returns how many bytes are left.
     fn unify_endings(&mut self, bytes: &mut [u8]) -> usize {
-        if !self.after_carriage_return && !bytes.contains(&b'\r') {
-            return bytes.len();
-        }
-        let mut len = 0;
-        for at in 0..bytes.len() {
-            let byte = bytes[at];
-            bytes[len] = if byte == b'\r' { b'\n' } else { byte };
-            len += usize::from(!(self.after_carriage_return && byte == b'\n'));
-            self.after_carriage_return = byte == b'\r';
+        let (mut from, mut len) = (0, 0);
+        while from < bytes.len() {
+            from += usize::from(mem::take(&mut self.after_carriage_return) && bytes[from] == b'\n');
+            let found = memchr::memchr(b'\r', &bytes[from..]);
+            let end = found.map_or(bytes.len(), |at| from + at + 1);
+            if found.is_some() {
+                (bytes[end - 1], self.after_carriage_return) = (b'\n', true);
+            }
+            if from > len {
+                bytes.copy_within(from..end, len);
+            }
+            (len, from) = (len + end - from, end);
         }
         len
     }

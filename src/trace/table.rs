@@ -150,10 +150,11 @@ pub fn parse<T>(
     expected: &'static str,
     parser: impl FnOnce(&str) -> Option<T>,
 ) -> Result<T, TraceFault> {
-    str::from_utf8(field).ok().and_then(parser).ok_or_else(|| {
-        let value = text_of(field).chars().take(40).collect();
-        TraceFault::BadValue { column, value, expected }
-    })
+    str::from_utf8(field).ok().and_then(parser).ok_or_else(|| bad_value(field, column, expected))
+}
+
+pub fn bad_value(field: &[u8], column: &'static str, expected: &'static str) -> TraceFault {
+    TraceFault::BadValue { column, value: text_of(field).chars().take(40).collect(), expected }
 }
 
 /// Tools that hold a column as floats write `1024.0`. With three zeros, the point may be a
