@@ -173,12 +173,13 @@ impl<'a> Search<'a> {
         let group = groups.find(|it| it[it.len() - 1] >= at).expect("the piece is open");
         self.group = group[0]..group[group.len() - 1] + 1;
 
-        // One that spans all the others can be drawn out of any plan, and put under them.
+        // There is no other case to try for a fixed piece, nor for one that spans all the others: that
+        // can be drawn out of any plan, and put under them.
         let piece = &pieces[at];
         let is_within = |&it: &usize| {
             pieces[it].is_plain() && pieces[it].start >= piece.start && pieces[it].end <= piece.end
         };
-        if !(piece.is_regular && group.iter().all(is_within)) {
+        if piece.fixed.is_none() && !(piece.is_regular && group.iter().all(is_within)) {
             self.choices.push(Choice {
                 at,
                 trail_len: self.trail.len(),
