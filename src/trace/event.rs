@@ -135,7 +135,7 @@ pub enum TraceFault {
     #[error("the file is a Git LFS pointer, not the data; fetch that with `git lfs pull`")]
     GitLfsPointer,
     /// The file is in a format that has this usual extension.
-    #[error("the file is in {0} format, not CSV text; unpack it, or export it as CSV")]
+    #[error("the file is in {0} format, not CSV text")]
     OtherFormat(&'static str),
     /// A quoted value runs on over other rows.
     #[error("a quote is not closed, so its value runs on over the next row")]

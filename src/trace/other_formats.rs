@@ -7,7 +7,15 @@ pub fn identify(start: &[u8]) -> Option<TraceFault> {
     if start.starts_with(b"version https://git-lfs.") {
         return Some(TraceFault::GitLfsPointer);
     }
-    let known = infer::get(start).map(|it| TraceFault::OtherFormat(it.extension()));
+    let known = infer::get(start).map(|it| {
+        TraceFault::OtherFormat(match it.extension() {
+            // `infer` knows a workbook only if its entries are in one order.
+            "zip" if memchr::memmem::find(start, b"xl/").is_some() => "xlsx",
+            // Their first bytes are the same.
+            "doc" => "xls or doc",
+            extension => extension,
+        })
+    });
     known.or(match start {
         [b'P', b'A', b'R', b'1', ..] => Some(TraceFault::OtherFormat("parquet")),
         [PROTO, ..=0x1f, ..] => Some(TraceFault::OtherFormat("pickle")),

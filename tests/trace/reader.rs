@@ -220,9 +220,11 @@ fn utf16_is_read_by_its_byte_order_mark() {
 #[test]
 fn other_formats_are_named() {
     let long_line = [&b"SQLite format 3\0"[..], &[0; 100_000]].concat();
-    let files: [(&[u8], &str); 8] = [
+    let files: [(&[u8], &str); 10] = [
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
         (b"PK\x03\x04\x14\0\0\0", "zip"),
+        (b"PK\x03\x04\x14\0\0\0xl/workbook.xml", "xlsx"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\0\0", "xls"),
         (b"%PDF-1.7\n", "pdf"),
         (b"\n<!DOCTYPE html>\n<html>", "html"),
         (b"\x89PNG\r\n\x1a\n", "png"),
