@@ -25,6 +25,7 @@ fn each_shortage_has_its_reason<B: Backend>(rig: &Rig<B>) {
         assert_eq!((refused.cause, refused.reason), (cause, reason), "{refused}");
         assert_eq!(refused.device_free_bytes, Some((12 - others) * MIB));
         assert!(refused.to_string().contains(reason.advice()));
+        assert_eq!(refused.to_string().contains("raise the limit"), cause == Shortage::Limit);
     }
 }
 
@@ -51,6 +52,26 @@ fn the_report_has_every_figure(rig: &Rig<Sim>) {
         &format!("3.00 MiB in 1 buffer \"weights\" from {site}"),
     ];
     assert_eq!(refused.to_string(), expected.join("\n  "));
+}
+
+#[test]
+fn range_growth_is_advised_only_to_a_pool_that_could_turn_to_it() {
+    use device_buddy::{Growth, Pool};
+
+    let without_ranges = Sim::new().with_layout(256, 256, None);
+    for (sim, growth, is_advised) in [
+        (Sim::new(), Growth::Chunks, true),
+        (Sim::new(), Growth::Range, false),
+        (without_ranges, Growth::Chunks, false),
+    ] {
+        let pool =
+            Pool::builder(sim).growth(growth).limit(2 * MIB).thread_cache(0).build().unwrap();
+        let all = Vec::from_iter((0..1024).map(|_| pool.alloc_bytes(2 * KIB).unwrap()));
+        let _half = Vec::from_iter(all.into_iter().step_by(2));
+        let refused = refusal(pool.alloc_bytes(64 * KIB));
+        assert_eq!(refused.reason, Reason::Fragmented);
+        assert_eq!(refused.to_string().contains("range growth"), is_advised, "{refused}");
+    }
 }
 
 /// A budget refuses without gathering either.

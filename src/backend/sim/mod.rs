@@ -38,6 +38,9 @@ const PAGE: usize = 2 << 20;
 pub struct Sim {
     device: Arc<Mutex<Device>>,
     home: SimStream,
+    alignment: usize,
+    granularity: usize,
+    page: Option<usize>,
 }
 
 /// What a [`Sim`] has counted.
@@ -70,7 +73,13 @@ impl Sim {
     /// A device of 1 TiB, with 2 MiB pages.
     pub fn new() -> Self {
         let capacity = 1 << if usize::BITS >= 64 { 40 } else { 29 };
-        Self { device: Arc::new(Mutex::new(Device::new(capacity))), home: SimStream::new(None) }
+        Self {
+            device: Arc::new(Mutex::new(Device::new(capacity))),
+            home: SimStream::new(None),
+            alignment: ALIGNMENT,
+            granularity: ALIGNMENT,
+            page: Some(PAGE),
+        }
     }
 
     /// Sets how many bytes the device holds.
@@ -78,6 +87,13 @@ impl Sim {
     pub fn with_capacity(self, bytes: usize) -> Self {
         self.device().capacity = bytes;
         self
+    }
+
+    /// Takes another backend's [`alignment`](Properties::alignment), [`granularity`](Properties::granularity)
+    /// and [`page`](Ranges::page). With no page it has no ranges. Building a pool checks the sizes.
+    #[must_use]
+    pub fn with_layout(self, alignment: usize, granularity: usize, page: Option<usize>) -> Self {
+        Self { alignment, granularity, page, ..self }
     }
 
     /// Makes the `k`-th call from now fail with `error`; 1 is the next one. It has no other effect.
@@ -176,18 +192,20 @@ unsafe impl Backend for Sim {
     fn properties(&self) -> Properties {
         let capacity = self.device().capacity;
         let span = capacity.saturating_mul(2).min(usize::MAX >> 2);
-        let ranges = Ranges { page: PAGE, span, piece: Some(DEVICE_PIECE) };
+        let ranges =
+            self.page.map(|page| Ranges { page, span, piece: Some(DEVICE_PIECE.max(page)) });
         Properties {
             capacity,
-            ranges: Some(ranges),
+            ranges,
+            granularity: self.granularity,
             has_contents: false,
-            ..Properties::new(ALIGNMENT)
+            ..Properties::new(self.alignment)
         }
     }
 
     fn allocate(&self, size: usize) -> Result<Region<()>, BackendError> {
         let mut device = self.memory_call()?;
-        let address = device.reserve(size, ALIGNMENT)?;
+        let address = device.reserve(size, self.alignment)?;
         device.map(address, size).inspect_err(|_| device.release(address, size))?;
         Ok(Region::new(address, size, ()))
     }
@@ -205,7 +223,8 @@ unsafe impl Backend for Sim {
     }
 
     fn reserve_range(&self, size: usize) -> Result<Region<()>, BackendError> {
-        Ok(Region::new(self.memory_call()?.reserve(size, PAGE)?, size, ()))
+        let page = self.page.ok_or(super::NO_RANGES)?;
+        Ok(Region::new(self.memory_call()?.reserve(size, page)?, size, ()))
     }
 
     unsafe fn map(
@@ -214,7 +233,10 @@ unsafe impl Backend for Sim {
         offset: usize,
         size: usize,
     ) -> Result<(), BackendError> {
-        assert!((offset | size).is_multiple_of(PAGE), "a mapping is not whole pages");
+        assert!(
+            self.page.is_some_and(|page| (offset | size).is_multiple_of(page)),
+            "a mapping is not whole pages"
+        );
         assert!(offset + size <= range.size, "a mapping passes the end of its range");
         self.memory_call()?.map(range.address + offset, size)
     }

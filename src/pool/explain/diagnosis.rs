@@ -108,6 +108,8 @@ impl<B: Backend> Core<B> {
                 cause,
                 reason: Reason::Full,
                 exhausted: None,
+                could_use_ranges: self.config.ranges.is_none()
+                    && self.config.backend.ranges.is_some(),
                 limit: None,
                 budget: None,
                 live_bytes: stats.live_bytes,

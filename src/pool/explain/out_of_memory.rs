@@ -16,6 +16,8 @@ pub struct OutOfMemory {
     pub reason: Reason,
     /// What the backend lacked, if that was not memory.
     pub exhausted: Option<Resource>,
+    /// Whether the pool grows by chunks although its backend has ranges.
+    pub could_use_ranges: bool,
     /// The limit of the budget that refused it, or else the pool's if it has one.
     pub limit: Option<usize>,
     /// The name of that budget.
@@ -73,17 +75,15 @@ pub enum Reason {
 }
 
 impl Reason {
-    /// What to try, in a few words.
+    /// What to try in any pool, in a few words. The error adds what applies to its own pool.
     pub fn advice(self) -> &'static str {
         match self {
-            Self::TooLarge => "it can never fit: ask for less, or raise the limit",
-            Self::Full => "live buffers leave too little: free some, or raise the limit",
+            Self::TooLarge => "it can never fit: ask for less",
+            Self::Full => "live buffers leave too little: free some",
             Self::Fragmented => {
-                "the idle memory is in parts too small: allocate long-lived buffers first, and use range growth if you can"
+                "the idle memory is in parts too small: allocate long-lived buffers first"
             }
-            Self::KeptApart => {
-                "the room is in chunks that it must avoid: lower the chunk size, or raise the limit"
-            }
+            Self::KeptApart => "the room is in chunks that it must avoid: lower the chunk size",
             Self::Capturing => {
                 "idle memory cannot be moved during a capture: trim or reserve before it"
             }
@@ -118,6 +118,12 @@ impl fmt::Display for OutOfMemory {
             None => self.reason.advice(),
         };
         write!(f, "\n  {advice}")?;
+        if self.reason == Reason::Fragmented && self.could_use_ranges {
+            f.write_str(", or use range growth")?;
+        }
+        if self.cause != Shortage::Backend && self.reason != Reason::OtherUsers {
+            f.write_str(", or raise the limit")?;
+        }
         write!(f, "\n  pool: {} live, {} idle", Bytes(self.live_bytes), Bytes(self.idle_bytes))?;
         let held = [
             (self.fenced_bytes, "streams"),
