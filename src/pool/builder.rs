@@ -265,6 +265,12 @@ impl<B: Backend> PoolBuilder<B> {
         if handlers.observer.is_none() && !handlers.is_unobserved {
             handlers.observer = crate::observer_from_environment()?;
         }
+        if let Some(observer) = &handlers.observer {
+            observer.observe(super::observer::PoolEvent::Opened {
+                backend,
+                has_range_growth: ranges.is_some(),
+            });
+        }
         // Events come from notes.
         checks.call_sites |= handlers.observer.is_some();
         // Not where one more page would matter, nor where the user has said how to grow.

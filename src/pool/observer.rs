@@ -4,7 +4,7 @@
 
 use super::{allocation::Allocation, core::Core, notes::Note, streams::Lane};
 use crate::{
-    backend::{Backend, StoreChoice},
+    backend::{Backend, Properties, StoreChoice},
     block::{Site, Tag},
 };
 use std::sync::Arc;
@@ -12,6 +12,11 @@ use std::sync::Arc;
 /// A buffer's events come in order with those of others at its addresses, and lie between the taking
 /// and the returning of its memory. Empty buffers have none.
 pub(crate) enum PoolEvent<'a> {
+    /// The pool's first event. `has_range_growth` is false if it grows by chunks.
+    Opened {
+        backend: Properties,
+        has_range_growth: bool,
+    },
     /// `stream` is 0 for the pool's first, and never 1 or 2, which mean something to CUDA.
     Allocated {
         address: u64,
@@ -19,6 +24,7 @@ pub(crate) enum PoolEvent<'a> {
         stream: u64,
         label: Option<&'a Arc<str>>,
         site: Site,
+        kind: BufferKind,
     },
     Labelled {
         address: u64,
@@ -26,6 +32,11 @@ pub(crate) enum PoolEvent<'a> {
     },
     Freed {
         address: u64,
+    },
+    /// The graph pool and its graphs are dropped, so its free blocks can serve other requests.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    GraphPoolReleased {
+        graph_pool: u64,
     },
     Refused {
         size: usize,
@@ -44,6 +55,43 @@ pub(crate) enum PoolEvent<'a> {
     },
     /// The last `Pool` value has gone.
     Closed,
+}
+
+/// How a buffer takes its memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum BufferKind {
+    Plain,
+    /// A growable buffer of at most `capacity` bytes. Each resize is one more `Allocated` at the same
+    /// address, with no `Freed` between them, and its size may be 0.
+    Growable {
+        capacity: usize,
+    },
+    /// From the graph pool with this number, which is never 0.
+    InGraphPool(u64),
+}
+
+/// Reports the release of a graph pool when it is dropped.
+#[cfg(feature = "cuda")]
+#[derive(Debug)]
+pub(crate) struct GraphPoolGuard<B: Backend>(pub super::Pool<B>);
+
+#[cfg(feature = "cuda")]
+impl<B: Backend> Drop for GraphPoolGuard<B> {
+    fn drop(&mut self) {
+        if let BufferKind::InGraphPool(graph_pool) = self.0.lane.buffer_kind() {
+            self.0.core().observe(|| PoolEvent::GraphPoolReleased { graph_pool });
+        }
+    }
+}
+
+impl<B: Backend> Lane<B> {
+    pub fn buffer_kind(&self) -> BufferKind {
+        if self.is_private() {
+            BufferKind::InGraphPool(self.index as u64 + 1)
+        } else {
+            BufferKind::Plain
+        }
+    }
 }
 
 /// It does not call the pool.
@@ -72,17 +120,23 @@ impl<B: Backend> Core<B> {
 
     /// Tells the observer of a noted block as it is now.
     pub fn observe_allocation(&self, block: &Allocation<B>) {
+        self.observe_allocation_as(block, block.home().buffer_kind());
+    }
+
+    pub fn observe_allocation_as(&self, block: &Allocation<B>, kind: BufferKind) {
         if !self.is_observed() {
             return;
         }
         let state = self.state.lock();
-        let Some(Note { label, site, bytes: size @ 1.., address, .. }) =
-            state.notes.get(&block.block.id)
+        let Some(Note { label, site, bytes: size, address, .. }) = state.notes.get(&block.block.id)
         else {
             return;
         };
         let (label, site, size, address) = (label.clone(), *site, *size, *address);
         drop(state);
+        if size == 0 && !matches!(kind, BufferKind::Growable { .. }) {
+            return;
+        }
         let stream = self.stream_name(block.home());
         let address = unique_address::<B>(block.block.tag, address);
         self.observe(|| PoolEvent::Allocated {
@@ -91,6 +145,7 @@ impl<B: Backend> Core<B> {
             stream,
             label: label.as_ref(),
             site,
+            kind,
         });
     }
 

@@ -6,6 +6,7 @@ use crate::{
         Cuda, Keeper, Pinned,
         cuda::{Access, Executable, Launches, Recording},
     },
+    pool::GraphPoolGuard,
 };
 use cudarc::driver::CudaStream;
 use std::sync::Arc;
@@ -55,7 +56,8 @@ impl Pool<Cuda> {
     pub fn graph_pool(&self) -> Result<GraphPool, Error> {
         let parent = self.resolved()?;
         let pool = parent.private(parent.home_stream().for_graph_pool());
-        Ok(GraphPool { pool, shared: Arc::default() })
+        let _release = Arc::new(GraphPoolGuard(pool.clone()));
+        Ok(GraphPool { pool, shared: Arc::default(), _release })
     }
 }
 
@@ -71,6 +73,7 @@ pub struct GraphPool {
     pool: Pool<Cuda>,
     /// Keeps what any of its graphs may use, as the region of a planned step.
     shared: Arc<Keeper>,
+    _release: Arc<GraphPoolGuard<Cuda>>,
 }
 
 impl GraphPool {

@@ -4,7 +4,7 @@ use super::{ViewMut, extent::Extent};
 use crate::{
     arena::MAX_REQUEST,
     backend::{Backend, Host},
-    pool::{Error, Pool, allocation::Allocation, core::Request},
+    pool::{Error, Pool, allocation::Allocation, core::Request, observer::BufferKind},
 };
 use bytemuck::Pod;
 use std::panic::Location;
@@ -112,10 +112,9 @@ impl<T: Pod, B: Backend> Growable<T, B> {
         Ok(())
     }
 
-    /// To an observer, a new size is a new buffer.
     fn observe_size(&self) {
-        self.pool.core().observe_free(self.allocation.block.tag, self.extent.address);
-        self.pool.core().observe_allocation(&self.allocation);
+        let kind = BufferKind::Growable { capacity: self.max_len * size_of::<T>() };
+        self.pool.core().observe_allocation_as(&self.allocation, kind);
     }
 
     fn shrink_block(&self) -> Result<(), Error> {

@@ -51,6 +51,7 @@ impl<B: Backend> Pool<B> {
             stream: self.core().stream_name(lane),
             label: self.terms.as_ref().and_then(|terms| terms.label.as_ref()),
             site: request.site,
+            kind: lane.buffer_kind(),
         });
         Some(grant)
     }

@@ -2,7 +2,7 @@
 
 use super::{Allocated, Happening, Recorder, Segment};
 use crate::{
-    pool::{Observer, PoolEvent},
+    pool::{BufferKind, Observer, PoolEvent},
     sync::Mutex,
 };
 use backtrace::Backtrace;
@@ -44,7 +44,14 @@ impl Observer for PoolObserver {
         let segment =
             |address, size, is_range| Segment { address: recorded(address), size, is_range };
         match event {
-            PoolEvent::Allocated { address, size, stream, label, site } => {
+            PoolEvent::Opened { .. } | PoolEvent::GraphPoolReleased { .. } => {}
+            PoolEvent::Allocated { address, size, stream, label, site, kind } => {
+                if let (BufferKind::Growable { .. }, Some(block)) = (kind, live(address)) {
+                    recording.add(Happening::Free(block));
+                }
+                if size == 0 {
+                    return;
+                }
                 let (address, label) = (recorded(address), Mutex::new(label.cloned()));
                 let block = Allocated { address, size, stream, label, site, backtrace };
                 recording.add(Happening::Allocate(Arc::new(block)));
