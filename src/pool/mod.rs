@@ -52,9 +52,11 @@ pub use checked::{Misuse, MisuseKind};
 pub use error::{BadFree, CastError, Error};
 pub use explain::{Holding, LeakReport, OutOfMemory, Reason, Shortage};
 pub use limit::Limit;
+#[cfg(feature = "trace")]
+pub(crate) use observer::BufferKind;
 #[cfg(feature = "cuda")]
 pub(crate) use observer::GraphPoolGuard;
-pub(crate) use observer::{BufferKind, Observer, PoolEvent};
+pub(crate) use observer::{Observer, PoolEvent};
 pub use stats::Stats;
 #[cfg(feature = "trace")]
 pub(crate) use steps::Course;
