@@ -19,6 +19,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     round_trip(bytes, growth);
     // Most inputs have no header, and would never reach the rows or the entries.
     round_trip(&[HEADER, bytes].concat(), growth);
+    round_trip(&[br#"{"traceEvents":[{"name":"[memory]","#, bytes, b"}]}"].concat(), growth);
     round_trip(&[ENTRIES, bytes, b"eas."].concat(), growth);
 });
 
@@ -40,6 +41,10 @@ fn round_trip(input: &[u8], growth: Growth) {
     for model in first.models.iter().filter(|model| model.failed_at_line.is_none()) {
         assert!((first.peak_live_bytes..=LIMIT).contains(&model.peak_reserved_bytes));
     }
+    // The files show the buffers that graph pools took, and not the blocks in them.
+    if first.has_unplannable_buffers {
+        return;
+    }
     let again = |file: &[u8]| {
         replay(TraceReader::new(file).unwrap(), growth, &mut Vec::new(), &Recorder::ring(0))
             .unwrap()
@@ -49,6 +54,8 @@ fn round_trip(input: &[u8], growth: Growth) {
     assert_eq!(again(&snapshot).peak_live_bytes, first.peak_live_bytes);
 
     let second = again(&log);
+    // Empty allocations that follow a failure are counted, but not made.
+    assert!(second.allocations <= first.allocations);
     assert_eq!(figures(&second), figures(&first));
     assert_eq!(second.gaps, Gaps::default());
 }
@@ -71,6 +78,6 @@ fn replay(
     outcome
 }
 
-fn figures(report: &Report) -> (u64, usize, usize, u64) {
-    (report.allocations, report.peak_live_bytes, report.peak_reserved_bytes, report.backend_calls)
+fn figures(report: &Report) -> (usize, usize, u64) {
+    (report.peak_live_bytes, report.peak_reserved_bytes, report.backend_calls)
 }

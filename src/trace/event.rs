@@ -25,6 +25,35 @@ pub struct Event {
     pub stream: u64,
     /// Its label or else its call site, cut to 256 bytes.
     pub origin: Option<Arc<str>>,
+    /// Its call site, if `origin` is a label.
+    pub site: Option<Arc<str>>,
+    /// The buffer was already live when the recording began.
+    pub was_live_before: bool,
+    /// The graph pool that it belongs to, or 0 for none.
+    pub graph_pool: u64,
+    /// The most bytes that a growable buffer can have. [`Action::Reallocate`] resizes it in place.
+    pub capacity: Option<usize>,
+    /// What the recorded allocator held afterwards, if the file says.
+    pub reserved_bytes: Option<usize>,
+}
+
+impl Event {
+    pub(super) fn new(line: u64, action: Action, pointer: u64, size: usize) -> Self {
+        Self {
+            line,
+            action,
+            pointer,
+            size,
+            thread: 0,
+            stream: 0,
+            origin: None,
+            site: None,
+            was_live_before: false,
+            graph_pool: 0,
+            capacity: None,
+            reserved_bytes: None,
+        }
+    }
 }
 
 /// What happened in an [`Event`].
@@ -39,6 +68,10 @@ pub enum Action {
     AllocateFailure,
     /// Memory was handed out, in place of any that was live at its address.
     Reallocate,
+    /// A graph pool had this many free bytes when the recording began.
+    KeepInGraphPool,
+    /// A graph pool's graphs are gone, so it keeps no free memory any more.
+    ReleaseGraphPool,
 }
 
 /// A log that cannot be read, and where.
@@ -90,8 +123,13 @@ pub enum SnapshotFault {
         /// The limit.
         most: usize,
     },
-    /// It is a pickle of something else.
-    #[error("the pickle is not a PyTorch memory snapshot: it has no segments or device_traces")]
+    /// The JSON is not well formed.
+    #[error("the JSON is damaged: {0}")]
+    Json(String),
+    /// It is a pickle or JSON of something else.
+    #[error(
+        "the file is not a PyTorch memory snapshot or profiler trace: it has no segments, device_traces or traceEvents"
+    )]
     NotASnapshot,
     /// It has nothing on this device.
     #[error("the snapshot has nothing on device {0}")]
@@ -200,6 +238,8 @@ impl Action {
             Self::Free => "free",
             Self::AllocateFailure => "allocate failure",
             Self::Reallocate => "realloc",
+            Self::KeepInGraphPool => "keep in graph pool",
+            Self::ReleaseGraphPool => "release graph pool",
         }
     }
 }

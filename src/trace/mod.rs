@@ -1,4 +1,4 @@
-//! Recording a pool's allocations, and replaying RMM logs and PyTorch snapshots through one.
+//! Recording a pool's allocations, and replaying RMM logs and PyTorch's snapshots and profiler traces through one.
 //!
 //! ```
 //! use device_buddy::{Pool, backend::Sim, trace::{Replay, TraceReader}};
@@ -14,9 +14,14 @@
 
 #![forbid(unsafe_code)]
 
-mod crew;
+mod demand;
+mod details;
+mod device_trace;
 mod event;
+mod followers;
+mod graph_pool;
 mod header;
+mod holders;
 mod lifetime_row;
 mod lifetimes;
 mod lines;
@@ -24,29 +29,34 @@ mod models;
 mod origins;
 mod other_formats;
 mod page;
-mod perform;
 mod planned;
 mod reader;
 mod record;
+mod recorded;
 mod relabels;
 mod replay;
+mod replayer;
 mod report;
 mod row;
 mod script;
 mod snapshot;
 mod source;
+mod step;
 mod table;
 mod verify;
+mod workers;
 mod writer;
 
 pub use event::{Action, Event, SnapshotFault, TraceError, TraceFault};
+pub use holders::Holder;
 pub use lifetimes::{Lifetimes, LifetimesOptions};
 pub use models::{Modelled, Policy};
 pub use page::Timeline;
 pub use record::Recorder;
 pub(crate) use record::observer_from_environment;
+pub use recorded::{Recorded, RecordedBackend, TorchSettings, TraceFormat};
 pub use replay::Replay;
-pub use report::{ReplayError, Report};
+pub use report::{Refusal, ReplayError, Report, Request};
 pub use script::Gaps;
 pub use source::{Assumptions, TraceReader};
 pub use verify::Verify;

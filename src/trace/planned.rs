@@ -1,6 +1,11 @@
 //! Planning a whole trace as one step.
 
-use super::{Event, ReplayError, TraceError, perform::at_line, script::Script};
+use super::{
+    Event, ReplayError, TraceError,
+    replayer::at_line,
+    script::Script,
+    step::{Call, Kind},
+};
 use crate::{
     Pool, Steps,
     backend::Backend,
@@ -11,10 +16,11 @@ use std::time::Duration;
 
 const PLANNING_TIME: Duration = Duration::from_secs(3);
 
-/// What a trace will ask for, on all its streams.
+/// The plain buffers that a trace will ask for, on all its streams.
 pub struct Forecast {
     course: Course,
-    /// Where the most bytes are live, which is what the region is sized for.
+    /// The number and the line of the step at which the region is fullest.
+    pub peak_step: usize,
     peak_line: u64,
 }
 
@@ -25,17 +31,15 @@ impl Forecast {
     ) -> Result<(Self, Vec<Event>), ReplayError> {
         let (mut script, mut kept, mut steps) = (Script::new(), Vec::new(), Vec::new());
         let (mut course, mut live) = (Course::default(), Vec::new());
-        let (mut allocations, mut peak, mut peak_line) = (0, 0, 1);
+        let (mut bytes, mut peak, mut peak_step, mut peak_line, mut number) = (0, 0, 0, 1, 0);
         for event in events.map(Some).chain([None]) {
             match event.transpose()? {
                 Some(event) => {
-                    script.translate(&event, &mut steps)?;
-                    allocations += steps.iter().filter(|step| step.size.is_some()).count();
-                    if allocations > Planner::MAX_ITEMS || kept.len() == 2 * Planner::MAX_ITEMS {
+                    script.translate(event.clone(), &mut steps)?;
+                    if script.allocations > Planner::MAX_ITEMS as u64
+                        || kept.len() == 2 * Planner::MAX_ITEMS
+                    {
                         return Err(at_line(event.line)(PlanError::TooManyItems.into()));
-                    }
-                    if script.peak_live_bytes > peak {
-                        (peak, peak_line) = (script.peak_live_bytes, event.line);
                     }
                     kept.push(event);
                 }
@@ -43,14 +47,22 @@ impl Forecast {
             }
             live.resize(script.slots, None);
             for step in steps.drain(..) {
-                if let Some(size) = step.size {
-                    live[step.slot] = course.allocate(size);
-                } else if let Some(index) = live[step.slot].take() {
+                if let Call::Allocate { size, kind: Kind::Plain } = step.call {
+                    live[step.slot] = course.allocate(size).map(|index| (index, size));
+                    bytes += size as u128;
+                } else if let Call::Free = step.call
+                    && let Some((index, size)) = live[step.slot].take()
+                {
                     course.free(index);
+                    bytes -= size as u128;
                 }
+                if bytes > peak {
+                    (peak, peak_step, peak_line) = (bytes, number, step.line);
+                }
+                number += 1;
             }
         }
-        Ok((Self { course, peak_line }, kept))
+        Ok((Self { course, peak_step, peak_line }, kept))
     }
 
     /// Plans it, and takes the region for the stream of `pool`.

@@ -1,46 +1,64 @@
 //! Reading RMM's CSV logs.
 
 use super::{
-    Action, Assumptions, Event, TraceError, TraceFault,
+    Action, Assumptions, Event, RecordedBackend, TraceError, TraceFault,
+    details::Details,
     header::{Columns, Format},
     origins::Origins,
+    source::MAX_DEVICES,
     table::{BYTES, Table, parse, parse_whole, text_of},
 };
-use std::io::BufRead;
+use std::{collections::BTreeSet, io::BufRead};
 
 const HANDLE: &str = "0x and hex digits, or a whole number";
+const DEVICE: &str = "a whole number below 256";
 
 /// Second names are those of RMM's first logger.
-const FORMAT: Format<4> = Format {
+const FORMAT: Format<6> = Format {
     needed: [&["Action", "Event Type"], &["Pointer", "Address"], &["Size", "Size (bytes)"]],
-    optional: [&["Thread"], &["Stream"], &["Label"], &["Site", "Location"]],
-    // The end of a log, as `tail` gives it. A recording has three more columns.
+    optional: [
+        &["Thread"],
+        &["Stream"],
+        &["Label"],
+        &["Site", "Location"],
+        &["Device", "Device ID"],
+        &["Details"],
+    ],
+    // The end of a log, as `tail` gives it. A recording has three or four more columns.
     assume: |row, _| {
-        let is_recording = row.len() == 9;
+        let is_recording = matches!(row.len(), 9 | 10);
         let is_row = (row.filled_len() == 6 || is_recording)
             && row.field(1).contains(&b':')
             && str::from_utf8(row.field(2)).ok().and_then(parse_action).is_some();
         let [label, site] = [6, 7].map(|at| is_recording.then_some(at));
-        let (optional, width) = ([Some(0), Some(5), label, site], if is_recording { 9 } else { 6 });
+        let optional = [Some(0), Some(5), label, site, None, (row.len() == 10).then_some(9)];
+        let width = if is_recording { row.len() } else { 6 };
         is_row.then_some(Columns { needed: [2, 3, 4], optional, width })
     },
 };
 
 /// The events of an RMM log of any age, read as they are needed.
 ///
-/// It finds the columns `Action`, `Pointer` and `Size`, and any `Thread`, `Stream`, `Label` and `Site`,
-/// by name, in any order and letter case, and ignores the rest. It ends after its first error.
+/// It finds the columns `Action`, `Pointer` and `Size`, and any `Thread`, `Stream`, `Label`, `Site`,
+/// `Device` and `Details`, by name, in any order and letter case, and ignores the rest. It ends after its first error.
 pub struct LogReader<'a> {
-    table: Table<'a, 4>,
+    table: Table<'a, 6>,
     origins: Origins,
     has_ended: bool,
+    /// The device whose rows it gives: by default, that of the first row.
+    pub device: Option<usize>,
+    /// Those of all rows so far.
+    pub devices: BTreeSet<usize>,
+    /// The first that a row has named.
+    pub backend: Option<RecordedBackend>,
 }
 
 impl<'a> LogReader<'a> {
     /// Reads as far as the header.
-    pub fn new(input: Box<dyn BufRead + 'a>) -> Result<Self, TraceError> {
+    pub fn new(input: Box<dyn BufRead + 'a>, device: Option<usize>) -> Result<Self, TraceError> {
         let table = Table::open(input, &FORMAT, TraceFault::NoHeader)?;
-        Ok(Self { table, origins: Origins::default(), has_ended: false })
+        let (origins, devices) = Default::default();
+        Ok(Self { table, origins, has_ended: false, device, devices, backend: None })
     }
 
     /// What it has assumed so far.
@@ -50,26 +68,55 @@ impl<'a> LogReader<'a> {
 
     /// Whether it has a recording's `Label` and `Site`.
     pub fn is_recording(&self) -> bool {
-        matches!(self.table.columns.optional, [.., Some(_), Some(_)])
+        matches!(self.table.columns.optional, [_, _, Some(_), Some(_), ..])
+    }
+
+    pub fn has_devices(&self) -> bool {
+        matches!(self.table.columns.optional, [.., Some(_), _])
     }
 
     fn read_event(&mut self) -> Result<Option<Event>, TraceFault> {
-        self.table.advance()?.then(|| self.parse_row()).transpose()
+        while self.table.advance()? {
+            if let Some(event) = self.parse_row()? {
+                return Ok(Some(event));
+            }
+        }
+        Ok(None)
     }
 
-    fn parse_row(&mut self) -> Result<Event, TraceFault> {
-        let ([action, pointer, size], [thread, stream, label, site]) = self.table.values();
-        let origin = text_of(if label.is_empty() { site } else { label });
-        Ok(Event {
-            line: self.table.line(),
-            action: parse(action, "Action", "allocate, free or allocate failure", parse_action)?,
-            pointer: parse(pointer, "Pointer", HANDLE, parse_pointer)?,
-            size: parse(size, "Size", BYTES, parse_whole)?,
-            thread: parse(thread, "Thread", HANDLE, parse_name)?,
-            stream: parse(stream, "Stream", HANDLE, parse_name)?,
+    /// `None` for a row of another device.
+    fn parse_row(&mut self) -> Result<Option<Event>, TraceFault> {
+        let ([action, pointer, size], [thread, stream, label, site, device, details]) =
+            self.table.values();
+        if self.has_devices() {
+            let is_device = |&device: &usize| device < MAX_DEVICES;
+            let device = parse(device, "Device", DEVICE, |text| {
+                parse_whole(text.strip_prefix("cuda:").unwrap_or(text)).filter(is_device)
+            })?;
+            self.devices.insert(device);
+            if *self.device.get_or_insert(device) != device {
+                return Ok(None);
+            }
+        }
+        let mut event = Event::new(
+            self.table.line(),
+            parse(action, "Action", "allocate, free or allocate failure", parse_action)?,
+            parse(pointer, "Pointer", HANDLE, parse_pointer)?,
+            parse(size, "Size", BYTES, parse_whole)?,
+        );
+        event.thread = parse(thread, "Thread", HANDLE, parse_name)?;
+        event.stream = parse(stream, "Stream", HANDLE, parse_name)?;
+        let mut texts = [label, site].into_iter().filter(|it| !it.is_empty()).filter_map(|field| {
             // An apostrophe keeps a spreadsheet from taking text for a formula.
-            origin: self.origins.intern(origin.strip_prefix('\'').unwrap_or(&origin)),
-        })
+            self.origins.intern(&text_of(field.strip_prefix(b"'").unwrap_or(field)))
+        });
+        (event.origin, event.site) = (texts.next(), texts.next());
+        if !details.is_empty() && self.is_recording() {
+            let details = parse(details, "Details", "as a recorder writes it", Details::parse)?;
+            details.apply_to(&mut event);
+            self.backend = self.backend.or(details.backend);
+        }
+        Ok(Some(event))
     }
 }
 

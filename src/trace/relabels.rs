@@ -3,8 +3,10 @@
 //! RMM's format has no row for a label, so a recording has a marked free, and then the same allocation
 //! with the new label. Any reader gets the right live bytes from that. This one reads ahead, drops the
 //! pair, and gives the label to the first allocation. A pair that comes too late for that stays as it is.
+//!
+//! A growable buffer's resize is such a pair too, of which only the free is dropped.
 
-use super::{Action, Event, TraceError};
+use super::{Action, Event, TraceError, details::is_resize};
 use std::collections::VecDeque;
 
 /// The `Site` of the free.
@@ -20,25 +22,37 @@ pub struct Relabels {
 
 impl Relabels {
     /// `read` goes on giving `None` once it has ended.
-    pub fn next(&mut self, mut read: impl FnMut() -> Option<Item>) -> Option<Item> {
+    pub fn fill(&mut self, mut read: impl FnMut() -> Option<Item>) {
         while self.ahead.len() < READ_AHEAD
             && let Some(item) = read()
         {
-            match &item {
-                Ok(event) if self.relabel(event).is_some() => _ = self.ahead.pop_back(),
-                _ => self.ahead.push_back(item),
+            if let Ok(event) = &item {
+                if self.relabel(event).is_some() {
+                    self.ahead.pop_back();
+                    continue;
+                }
+                if matches!(self.ahead.back(), Some(Ok(free)) if is_resize(free, event)) {
+                    self.ahead.pop_back();
+                }
             }
+            self.ahead.push_back(item);
         }
+    }
+
+    pub fn next(&mut self, read: impl FnMut() -> Option<Item>) -> Option<Item> {
+        self.fill(read);
         self.ahead.pop_front()
     }
 
     /// `Some` if `event` completes a pair, and the first allocation has taken its label.
     fn relabel(&mut self, event: &Event) -> Option<()> {
+        let allocates = |it: &Event| matches!(it.action, Action::Allocate | Action::Reallocate);
         let mut earlier = self.ahead.iter_mut().rev().flatten();
         let free = earlier.next().filter(|it| it.origin.as_deref() == Some(MARK))?;
-        let is_pair = (free.action, event.action) == (Action::Free, Action::Allocate)
-            && free.pointer == event.pointer;
+        let is_pair =
+            free.action == Action::Free && allocates(event) && free.pointer == event.pointer;
         let first = is_pair.then(|| earlier.find(|it| it.pointer == event.pointer))??;
-        (first.action == Action::Allocate).then(|| first.origin.clone_from(&event.origin))
+        allocates(first)
+            .then(|| (first.origin, first.site) = (event.origin.clone(), event.site.clone()))
     }
 }

@@ -1,12 +1,15 @@
 //! Driving a real pool with a log.
 
 use super::{
-    Action, Event, ReplayError, Report, Timeline, TraceError, Verify,
-    crew::Crew,
+    Event, Recorded, Refusal, ReplayError, Report, Timeline, TraceError, Verify,
+    demand::saturated,
+    followers::Followers,
     models::Models,
-    perform::{Performer, at_line},
     planned::Forecast,
-    script::{Script, Step},
+    replayer::{Replayer, at_line},
+    script::Script,
+    step::Step,
+    workers::Workers,
     writer::LogWriter,
 };
 use crate::{
@@ -14,16 +17,11 @@ use crate::{
     backend::{Backend, BackendError},
     sync::Mutex,
 };
-use std::{
-    fmt,
-    io::Write,
-    sync::Arc,
-    thread,
-    time::{Duration, Instant},
-};
+use hashbrown::HashSet;
+use std::{fmt, io::Write, sync::Arc, thread, time::Instant};
 
 /// Reading and replaying take turns, so that the clock sees only the pool and memory stays bounded.
-const BATCH_STEPS: usize = 16 << 10;
+const BATCH_STEPS: usize = 4 << 10;
 
 type NewStream<'a, B> = Box<dyn FnMut() -> Result<<B as Backend>::Stream, BackendError> + 'a>;
 
@@ -36,7 +34,8 @@ pub struct Replay<'a, B: Backend> {
     verify: Verify,
     log: Option<Box<dyn Write + Send + 'a>>,
     new_stream: Option<NewStream<'a, B>>,
-    models: Models,
+    compares: bool,
+    recorded: Recorded,
     timeline: Option<&'a mut Timeline>,
     is_planned: bool,
 }
@@ -49,7 +48,8 @@ impl<'a, B: Backend> Replay<'a, B> {
             verify: Verify::Off,
             log: None,
             new_stream: None,
-            models: Models::default(),
+            compares: false,
+            recorded: Recorded::default(),
             timeline: None,
             is_planned: false,
         }
@@ -79,11 +79,18 @@ impl<'a, B: Backend> Replay<'a, B> {
 
     /// Also runs the log through a model of each [`Policy`](super::Policy), under the pool's limit.
     pub fn compare(mut self) -> Self {
-        self.models = Models::all(self.pool.limit());
+        self.compares = true;
         self
     }
 
-    /// Notes the run in `timeline`, as far as it gets, for a page.
+    /// Gives the models the settings of the allocator that ran the job, and the timeline its figure.
+    pub fn recorded(mut self, recorded: Recorded) -> Self {
+        self.recorded = recorded;
+        self
+    }
+
+    /// Notes the run in `timeline`, for a page. If the pool runs out of memory, the timeline still gets
+    /// the rest of the log.
     pub fn timeline(mut self, timeline: &'a mut Timeline) -> Self {
         self.timeline = Some(timeline);
         self
@@ -100,148 +107,198 @@ impl<'a, B: Backend> Replay<'a, B> {
     }
 
     /// Replays `events`, and frees what they leave live. Resets the pool's peaks first.
+    ///
+    /// If the log ends on a failed request, with only frees after it, that request is made too.
     pub fn run(
-        mut self,
+        self,
         events: impl IntoIterator<Item = Result<Event, TraceError>>,
     ) -> Result<Report, ReplayError> {
-        let (mut events, mut kept) = (events.into_iter().fuse(), Vec::new());
-        let mut forecast = None;
-        if self.is_planned {
-            let read;
-            (read, kept) = Forecast::read(&mut events)?;
-            forecast = Some(read);
+        let goes_on = self.timeline.is_some();
+        let mut report = self.with_workers(|this, replayer, workers| {
+            this.pass(events, goes_on, replayer, workers)
+        })?;
+        match report.refusal.take() {
+            Some(Refusal { request, error }) => {
+                Err(ReplayError::Pool { line: request.line, error })
+            }
+            None => Ok(report),
         }
-        let events = kept.into_iter().map(Ok).chain(events);
-        let log = self.log.take().map(LogWriter::new).transpose()?;
-        let performer = Mutex::new(Performer::new(self.verify, log));
-        if let Some(timeline) = &mut self.timeline {
-            let models = self.models.results().into_iter().map(|it| it.policy.name());
-            timeline.start(&Vec::from_iter(["device-buddy"].into_iter().chain(models)));
-            performer.lock().placements = Some(Vec::new());
-        }
-        let report =
-            thread::scope(|scope| self.replay(events, forecast, &performer, &mut Crew::new(scope)));
-        let flushed = performer.lock().flush();
-        report.and_then(|report| Ok(flushed.map(|()| report)?))
     }
 
-    fn replay<'env>(
-        &mut self,
-        mut events: impl Iterator<Item = Result<Event, TraceError>>,
-        forecast: Option<Forecast>,
-        performer: &'env Mutex<Performer<'a, B>>,
-        crew: &mut Crew<'_, 'env>,
+    /// Like [`run`](Self::run), but a request that does not fit is the report's
+    /// [`refusal`](Report::refusal). The pool stops there. The models and the counts go on, so the
+    /// report gives the whole job's need.
+    pub fn run_to_end(
+        self,
+        events: impl IntoIterator<Item = Result<Event, TraceError>>,
     ) -> Result<Report, ReplayError> {
-        self.pool.reset_peaks();
-        let calls_before = self.pool.stats().backend_calls;
-        let start = Instant::now();
-        let plan = forecast.map(|forecast| forecast.plan(self.pool)).transpose()?;
-        let planning =
-            plan.as_ref().filter(|it| it.stats().region_bytes > 0).map(|_| start.elapsed());
-        performer.lock().plan = plan;
-        let (mut script, mut allocations, mut elapsed) = (Script::new(), 0, Duration::ZERO);
-        // The invariant walk is linear in the blocks, so it runs ever more rarely.
-        let mut next_check = 0;
+        self.with_workers(|this, replayer, workers| this.pass(events, true, replayer, workers))
+    }
 
-        let mut has_ended = false;
+    /// Replays a job again and again on the same threads and streams, with new `events` for each pass.
+    ///
+    /// A pool's first pass can fit where a later one does not, because the memory that it keeps lies
+    /// differently. This stops after `max_passes`, or once a pass leaves the pool as an earlier one did.
+    pub fn repeat<I: IntoIterator<Item = Result<Event, TraceError>>>(
+        self,
+        max_passes: usize,
+        mut events: impl FnMut() -> Result<I, TraceError>,
+    ) -> Result<(), ReplayError> {
+        self.with_workers(|this, replayer, workers| {
+            let mut seen = HashSet::<_, ahash::RandomState>::default();
+            for _ in 0..max_passes {
+                let calls = this.pass(events()?, false, replayer, workers)?.backend_calls;
+                // The blocks do not show how their memory is mapped, but the count of calls depends on it.
+                let blocks = Vec::from_iter(
+                    this.pool.blocks().iter().map(|it| (it.start, it.size, it.state)),
+                );
+                if !seen.insert((calls, blocks)) {
+                    break;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn with_workers<R>(
+        mut self,
+        work: impl for<'scope, 'env> FnOnce(
+            &mut Self,
+            &'env Mutex<Replayer<'a, B>>,
+            &mut Workers<'scope, 'env>,
+        ) -> Result<R, ReplayError>,
+    ) -> Result<R, ReplayError> {
+        let log = self.log.take().map(LogWriter::new).transpose()?;
+        let replayer = Mutex::new(Replayer::new(self.pool, self.verify, log));
+        let outcome = thread::scope(|scope| work(&mut self, &replayer, &mut Workers::new(scope)));
+        let flushed = replayer.lock().flush();
+        outcome.and_then(|result| Ok(flushed.map(|()| result)?))
+    }
+
+    /// With `goes_on`, the followers get the rest of the log after a refusal.
+    fn pass<'env>(
+        &mut self,
+        events: impl IntoIterator<Item = Result<Event, TraceError>>,
+        goes_on: bool,
+        replayer: &'env Mutex<Replayer<'a, B>>,
+        workers: &mut Workers<'_, 'env>,
+    ) -> Result<Report, ReplayError> {
+        let mut events = events.into_iter().fuse();
+        let (forecast, kept) =
+            self.is_planned.then(|| Forecast::read(&mut events)).transpose()?.unzip();
+        let mut events = kept.into_iter().flatten().map(Ok).chain(events);
+        let mut followers = self.followers();
+        replayer.lock().placements = followers.timeline.is_some().then(Vec::new);
+        let stop = |error, ahead, followers: &mut Followers<'_>| match error {
+            ReplayError::Pool {
+                error: error @ (Error::OutOfMemory(_) | Error::TooLarge { .. }),
+                ..
+            } if goes_on => {
+                followers.refuse(ahead, error);
+                Ok(())
+            }
+            error => Err(error),
+        };
+
+        self.pool.reset_peaks();
+        let (calls_before, start) = (self.pool.stats().backend_calls, Instant::now());
+        replayer.lock().plan = None;
+        if let Some(forecast) = forecast {
+            let peak_step = forecast.peak_step;
+            match forecast.plan(self.pool) {
+                Ok(plan) => replayer.lock().plan = Some(plan),
+                Err(error) => stop(error, peak_step, &mut followers)?,
+            }
+        }
+        let region_bytes =
+            replayer.lock().plan.as_ref().map(|it| it.stats().region_bytes).filter(|&it| it > 0);
+        let planning = region_bytes.map(|_| start.elapsed());
+
+        // The invariant walk is linear in the blocks, so it runs ever more rarely.
+        let (mut script, mut has_ended, mut next_check) = (Script::new(), false, 0);
+        let mut batch = Vec::new();
         while !has_ended {
-            let (mut steps, mut origins) = (Vec::new(), Vec::new());
+            let mut steps = batch;
+            steps.clear();
             while steps.len() < BATCH_STEPS && !has_ended {
                 match events.next() {
-                    Some(event) => {
-                        let event = event?;
-                        script.translate(&event, &mut steps)?;
-                        let allocates =
-                            matches!(event.action, Action::Allocate | Action::Reallocate);
-                        origins.extend(allocates.then_some(event.origin));
-                    }
+                    Some(event) => script.translate(event?, &mut steps)?,
                     None => {
                         script.finish(&mut steps);
                         has_ended = true;
                     }
                 }
             }
-            let line = steps.last().map_or(1, |step| step.line);
-            self.make_room(script.slots, &steps, &mut performer.lock())?;
-            allocations += origins.len() as u64;
-            if self.pool.is_recorded() {
-                performer.lock().origins = origins.iter().cloned().collect();
+            let steps = Arc::new(steps);
+            let mut outcome = Ok(());
+            if !followers.has_refused() {
+                self.make_room(script.slots, &steps, &mut replayer.lock())?;
+                outcome = take_turns(&steps, replayer, workers);
             }
-
-            let outcome =
-                steps.chunk_by(|a, b| a.place.thread == b.place.thread).try_for_each(|turn| {
-                    let (first, turn) = (turn[0], turn.to_vec());
-                    let work = move || performer.lock().perform(&turn);
-                    let taken = crew.turn(first.place.thread.into(), work);
-                    elapsed += taken
-                        .map_err(|error| ReplayError::Thread { line: first.line, error })??;
-                    Ok::<_, ReplayError>(())
-                });
-            self.follow(&steps, &origins, &mut performer.lock());
+            let mut replayer = replayer.lock();
+            let done = std::mem::take(&mut replayer.done);
+            let outcome = outcome.or_else(|error| stop(error, done, &mut followers));
+            let placements = replayer.placements.as_mut().map(std::mem::take).unwrap_or_default();
+            followers.follow(if outcome.is_ok() { &steps } else { &steps[..done] }, &placements);
             outcome?;
 
-            if self.verify != Verify::Off && (has_ended || allocations >= next_check) {
+            if self.verify != Verify::Off && (has_ended || script.allocations >= next_check) {
+                let line = steps.last().map_or(1, |step| step.line);
                 self.pool.check().map_err(|found| at_line(line)(found.into()))?;
-                next_check = allocations + script.slots as u64;
+                next_check = script.allocations + script.slots as u64;
             }
+            batch = Arc::into_inner(steps).unwrap_or_default();
         }
 
         let stats = self.pool.stats();
-        Ok(Report {
-            allocations,
-            // All of it has been live, so it fits.
-            peak_live_bytes: script.peak_live_bytes as usize,
+        let report = Report {
+            allocations: script.allocations,
+            has_history: script.has_history,
+            peak_live_bytes: saturated(script.demand.peak_live),
+            lower_bound_bytes: saturated(script.demand.peak_needed),
             peak_reserved_bytes: stats.peak_reserved_bytes,
             backend_calls: stats.backend_calls - calls_before,
-            elapsed,
+            elapsed: replayer.lock().elapsed,
             planning,
             gaps: script.gaps,
-            models: self.models.results(),
-        })
+            models: followers.models.results(),
+            region_bytes,
+            has_unplannable_buffers: script.has_growable_buffers || script.last_graph_pool > 0,
+            final_failure: script.final_failure,
+            survived_failure: script.survived_failure,
+            refusal: followers.refusal,
+            holders: followers.holders.largest(),
+        };
+        followers.timeline.into_iter().for_each(|timeline| timeline.finish(&report));
+        Ok(report)
     }
 
-    /// Takes the models and the timeline through the steps that the pool has made.
-    fn follow(
-        &mut self,
-        steps: &[Step],
-        origins: &[Option<Arc<str>>],
-        performer: &mut Performer<'_, B>,
-    ) {
-        let Some((timeline, placements)) =
-            self.timeline.as_mut().zip(performer.placements.as_mut())
-        else {
-            return steps.iter().for_each(|step| self.models.perform(step));
-        };
-        let (mut origins, mut reserved) = (origins.iter(), Vec::new());
-        for (step, (address, ours)) in steps.iter().zip(placements.drain(..)) {
-            self.models.perform(step);
-            reserved.clear();
-            reserved.extend([Some(ours)].into_iter().chain(self.models.reserved()));
-            match step.size {
-                Some(size) => timeline.allocate(
-                    step.slot,
-                    address,
-                    size,
-                    origins.next().and_then(Option::as_ref),
-                    &reserved,
-                ),
-                None => timeline.free(step.slot, &reserved),
-            }
+    fn followers(&mut self) -> Followers<'a> {
+        let mut followers = Followers::default();
+        if self.compares {
+            let settings = self.recorded.settings.clone().unwrap_or_default();
+            followers.models = Models::all(self.pool.limit(), &settings);
         }
+        followers.timeline = self.timeline.take();
+        if let Some(timeline) = &mut followers.timeline {
+            let models = followers.models.results().into_iter().map(|it| it.policy.name());
+            timeline.start(self.pool.limit(), &self.recorded, models);
+        }
+        followers
     }
 
     fn make_room(
         &mut self,
         slots: usize,
         steps: &[Step],
-        performer: &mut Performer<'_, B>,
+        replayer: &mut Replayer<'_, B>,
     ) -> Result<(), ReplayError> {
-        performer.resize(slots);
+        replayer.set_slots(slots);
         for step in steps {
             // Streams are numbered as they first appear.
-            while usize::from(step.place.stream) >= performer.streams.len() {
-                let handle = self.new_handle(performer.streams.len());
-                performer.streams.push(handle.map_err(at_line(step.line))?);
+            while usize::from(step.place.stream) >= replayer.streams.len() {
+                let handle = self.new_handle(replayer.streams.len());
+                replayer.streams.push(handle.map_err(at_line(step.line))?);
             }
         }
         Ok(())
@@ -253,6 +310,22 @@ impl<'a, B: Backend> Replay<'a, B> {
             _ => Ok(self.pool.clone()),
         }
     }
+}
+
+/// Makes each run of steps on its own thread.
+fn take_turns<'env, B: Backend>(
+    steps: &Arc<Vec<Step>>,
+    replayer: &'env Mutex<Replayer<'_, B>>,
+    workers: &mut Workers<'_, 'env>,
+) -> Result<(), ReplayError> {
+    let mut end = 0;
+    steps.chunk_by(|a, b| a.place.thread == b.place.thread).try_for_each(|turn| {
+        let (steps, range) = (Arc::clone(steps), end..end + turn.len());
+        end = range.end;
+        workers
+            .turn(turn[0].place.thread.into(), move || replayer.lock().perform(&steps[range]))
+            .map_err(|error| ReplayError::Thread { line: turn[0].line, error })?
+    })
 }
 
 impl<B: Backend> fmt::Debug for Replay<'_, B> {

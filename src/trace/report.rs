@@ -1,8 +1,8 @@
 //! How a replay ends.
 
-use super::{Gaps, Modelled, TraceError};
+use super::{Gaps, Holder, Modelled, TraceError, step::Step};
 use crate::Error;
-use std::{io, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 /// What a replay measured.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -10,11 +10,17 @@ use std::{io, time::Duration};
 pub struct Report {
     /// How many there were. Each was also freed.
     pub allocations: u64,
-    /// The most bytes that were requested and live at once: the lower bound for any allocator.
+    /// False if the trace shows no allocation, free or failure. The figures then tell only what was live
+    /// at one moment, and not what the job needs.
+    pub has_history: bool,
+    /// The most bytes that were requested and live at once, with any `final_failure`.
     pub peak_live_bytes: usize,
-    /// The most that the pool held from its backend.
+    /// What no allocator can go below: the peak of live bytes plus the free bytes that graph pools keep.
+    pub lower_bound_bytes: usize,
+    /// The most that the pool held from its backend, up to any `refusal`.
     pub peak_reserved_bytes: usize,
-    /// Calls during the replay that took or returned memory or addresses.
+    /// The pool's calls to its backend that took or returned memory or addresses. One of them can be
+    /// several calls to a driver.
     pub backend_calls: u64,
     /// The time in allocations and frees, with any verifying and logging but without reading.
     pub elapsed: Duration,
@@ -24,6 +30,50 @@ pub struct Report {
     pub gaps: Gaps,
     /// What other allocators would have reserved, if the replay was to [compare](super::Replay::compare).
     pub models: Vec<Modelled>,
+    /// The size of the planned region, if anything was planned.
+    pub region_bytes: Option<usize>,
+    /// Whether the trace has graph pools or growable buffers, which a plan leaves to the pool.
+    pub has_unplannable_buffers: bool,
+    /// The failed request that the recorded job ended on. The replay made it too, but the job may have
+    /// gone on to need more.
+    pub final_failure: Option<Request>,
+    /// The largest failed request after which the recorded job went on allocating. It was skipped.
+    pub survived_failure: Option<Request>,
+    /// The request that did not fit, in a replay that [ran to the end](super::Replay::run_to_end).
+    pub refusal: Option<Refusal>,
+    /// The five largest holders at the `refusal`, or else at the end of the trace.
+    pub holders: Vec<Holder>,
+}
+
+/// A request of a trace.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Request {
+    /// Its line, or 0 for a block from before a snapshot's first entry.
+    pub line: u64,
+    /// Its bytes.
+    pub size: usize,
+    /// Its label or else its call site.
+    pub origin: Option<Arc<str>>,
+    /// Its call site, if `origin` is a label.
+    pub site: Option<Arc<str>>,
+}
+
+impl Request {
+    pub(super) fn of(step: &Step) -> Self {
+        let (origin, site) = (step.origin.name.clone(), step.origin.site.clone());
+        Self { line: step.line, size: step.size().unwrap_or(0), origin, site }
+    }
+}
+
+/// A request that the pool had no room for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Refusal {
+    /// If a planned region did not fit, it is the request at the peak.
+    pub request: Request,
+    /// The pool's answer.
+    pub error: Error,
 }
 
 impl Report {

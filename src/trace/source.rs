@@ -1,18 +1,35 @@
-//! A trace of either format, told apart by its content.
+//! A trace of any format, told apart by its content.
 
-use super::{Event, TraceError, lines::decode, reader::LogReader, relabels::Relabels, snapshot};
-use std::{fmt, io::Read, vec};
+use super::{
+    Action, Event, Recorded, SnapshotFault, TraceError, TraceFormat, device_trace::DeviceTrace,
+    lines::decode, reader::LogReader, relabels::Relabels, snapshot,
+};
+use std::{
+    fmt,
+    io::{BufRead, Cursor, Read},
+    sync::Arc,
+};
 
-/// The events of an RMM log or a PyTorch snapshot, plain or gzipped.
+pub(super) const MAX_DEVICES: usize = 256;
+/// How far to look for the first two characters of JSON.
+const START_BYTES: u64 = 64;
+
+/// The events of one device in an RMM log, a PyTorch snapshot or a PyTorch profiler trace, plain or gzipped.
 ///
-/// A log is read as it is needed, and a snapshot all at once. Nothing in a snapshot is ever run: only
+/// A log is read as it is needed, and PyTorch's files all at once. Nothing in a snapshot is ever run: only
 /// the opcodes for plain values are known. Its entries count as lines from 1, and what was live
 /// before them is allocated at line 0.
 pub struct TraceReader<'a>(Format<'a>);
 
 enum Format<'a> {
     Log(Box<LogReader<'a>>, Option<Relabels>),
-    Snapshot(vec::IntoIter<Event>, Assumptions),
+    Whole {
+        devices: Arc<[DeviceTrace]>,
+        /// Indices into `devices`, and into that device's events.
+        chosen: usize,
+        next: usize,
+        was_named: bool,
+    },
 }
 
 /// What a reader has had to assume.
@@ -25,42 +42,111 @@ pub struct Assumptions {
     pub cut_off_at: Option<u64>,
     /// The snapshot's blocks that were live before its first entry. They were allocated first.
     pub live_before: u64,
-    /// The snapshot has several devices, and this one has the most entries.
+    /// The file has several devices, and the events are those of this one.
     pub chosen_device: Option<usize>,
 }
 
 impl<'a> TraceReader<'a> {
-    /// Of a snapshot with several devices, takes the one with the most entries.
+    /// Of several devices, takes the one that needs most. A log is not read ahead, so there it takes the
+    /// device of the first row; see [`devices`](Self::devices).
     pub fn new(input: impl Read + 'a) -> Result<Self, TraceError> {
         Self::open(input, None)
     }
 
-    /// Of a snapshot, takes this device. A log has only one.
+    /// Takes this device. A log with no `Device` column has only one, whatever its number.
     pub fn for_device(input: impl Read + 'a, device: usize) -> Result<Self, TraceError> {
         Self::open(input, Some(device))
     }
 
     fn open(input: impl Read + 'a, device: Option<usize>) -> Result<Self, TraceError> {
-        let (input, start) = decode(input)?;
-        Ok(Self(match start[..] {
-            [snapshot::PROTO, ..=0x1f, ..] => {
-                let snapshot::Snapshot { events, assumptions } =
-                    snapshot::Snapshot::read(input, device)?;
-                Format::Snapshot(events.into_iter(), assumptions)
+        let (mut input, start) = decode(input)?;
+        if let [snapshot::PROTO, ..=0x1f, ..] = start[..] {
+            return TraceReader::of(snapshot::read_pickle(input)?.into(), device);
+        }
+        if let Some(b'{' | b'[') | None = start.trim_ascii_start().first() {
+            let mut start = Vec::new();
+            let read = input.by_ref().take(START_BYTES).read_to_end(&mut start);
+            read.map_err(|error| TraceError { line: 1, fault: error.into() })?;
+            let is_json = snapshot::is_json(&start);
+            input = Box::new(Cursor::new(start).chain(input));
+            if is_json {
+                return TraceReader::of(snapshot::read_json(input)?.into(), device);
             }
-            _ => {
-                let log = Box::new(LogReader::new(input)?);
-                let relabels = log.is_recording().then(Relabels::default);
-                Format::Log(log, relabels)
+        }
+        Self::of_log(input, device)
+    }
+
+    fn of_log(input: Box<dyn BufRead + 'a>, device: Option<usize>) -> Result<Self, TraceError> {
+        let mut log = Box::new(LogReader::new(input, device)?);
+        let mut relabels = log.is_recording().then(Relabels::default);
+        // The first rows of a recording name its backend.
+        relabels.iter_mut().for_each(|relabels| relabels.fill(|| log.next()));
+        Ok(Self(Format::Log(log, relabels)))
+    }
+
+    fn of(mut devices: Arc<[DeviceTrace]>, device: Option<usize>) -> Result<Self, TraceError> {
+        if devices.is_empty() {
+            let recorded = Recorded { format: TraceFormat::Snapshot, ..Recorded::default() };
+            devices = [DeviceTrace { recorded, ..DeviceTrace::default() }].into();
+        }
+        let chosen = match device {
+            Some(device) => devices
+                .iter()
+                .position(|it| it.device == device)
+                .ok_or(snapshot::bad(0, SnapshotFault::NoDevice(device)))?,
+            None if devices.len() == 1 => 0,
+            None => {
+                (0..devices.len()).rev().max_by_key(|&at| devices[at].lower_bound()).unwrap_or(0)
             }
-        }))
+        };
+        Ok(Self(Format::Whole { devices, chosen, next: 0, was_named: device.is_some() }))
+    }
+
+    /// The events of one of its [`devices`](Self::devices) from the start, with no more reading. `None`
+    /// for a log, which is not held in memory, and for any other device.
+    pub fn restart(&self, device: usize) -> Option<TraceReader<'static>> {
+        let Format::Whole { devices, .. } = &self.0 else { return None };
+        TraceReader::of(Arc::clone(devices), Some(device)).ok()
+    }
+
+    /// The file's devices, in order. Of a log, they are those of the rows that have been read. `None` if
+    /// it is a log with no `Device` column.
+    pub fn devices(&self) -> Option<Vec<usize>> {
+        match &self.0 {
+            Format::Log(log, _) => log.has_devices().then(|| log.devices.iter().copied().collect()),
+            Format::Whole { devices, .. } => Some(devices.iter().map(|it| it.device).collect()),
+        }
+    }
+
+    /// What the file says about the allocator that ran the job on this device.
+    pub fn recorded(&self) -> Recorded {
+        match &self.0 {
+            Format::Log(log, _) => Recorded {
+                is_own: log.backend.is_some(),
+                backend: log.backend,
+                ..Recorded::default()
+            },
+            Format::Whole { devices, chosen, .. } => devices[*chosen].recorded.clone(),
+        }
     }
 
     /// What it has assumed so far.
     pub fn assumptions(&self) -> Assumptions {
         match &self.0 {
-            Format::Log(log, _) => log.assumptions(),
-            Format::Snapshot(_, assumptions) => *assumptions,
+            Format::Log(log, _) => {
+                let chosen_device = log.device.filter(|_| log.devices.len() > 1);
+                Assumptions { chosen_device, ..log.assumptions() }
+            }
+            Format::Whole { devices, chosen, was_named, .. } => {
+                let DeviceTrace { device, events, .. } = &devices[*chosen];
+                let earlier = events.iter().take_while(|it| it.line == 0);
+                Assumptions {
+                    live_before: earlier.filter(|it| it.action != Action::KeepInGraphPool).count()
+                        as u64,
+                    chosen_device: (!was_named && devices.len() > 1).then_some(*device),
+                    ..Assumptions::default()
+                }
+            }
         }
     }
 }
@@ -72,7 +158,9 @@ impl Iterator for TraceReader<'_> {
         match &mut self.0 {
             Format::Log(log, None) => log.next(),
             Format::Log(log, Some(relabels)) => relabels.next(|| log.next()),
-            Format::Snapshot(events, _) => events.next().map(Ok),
+            Format::Whole { devices, chosen, next, .. } => {
+                devices[*chosen].events.get(*next).cloned().map(Ok).inspect(|_| *next += 1)
+            }
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Writing RMM's CSV logs.
 
-use super::{Action, script::Place};
+use super::{Action, step::Place};
 use std::{
     fmt,
     io::{self, BufWriter, Write},

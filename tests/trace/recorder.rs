@@ -83,7 +83,8 @@ fn a_growable_buffer_is_recorded_at_each_of_its_sizes() {
     let mut buffer = pool.alloc_growable::<u8>(1 << 30).unwrap();
     [5 * MIB, MIB, 0, 9].into_iter().for_each(|len| buffer.resize(len).unwrap());
     drop(buffer);
-    let expected = [5 * MIB, MIB, 9].map(|size| [(Allocate, size), (Free, size)]).concat();
+    let resized = (device_buddy::trace::Action::Reallocate, MIB);
+    let expected = [(Allocate, 5 * MIB), resized, (Free, MIB), (Allocate, 9), (Free, 9)];
     exports(&recorder).iter().for_each(|file| assert_eq!(sizes(file), expected));
 }
 

@@ -96,8 +96,10 @@ fn what_was_live_before_the_first_entry_is_allocated_first() {
 #[test]
 fn requested_frees_count_where_no_completed_ones_were_kept() {
     let entries = list(&[entry("alloc", 1000, 5), entry("free_requested", 1000, 5)]);
-    let pickle = snapshot(&[block("active_pending_free", 512, 5)], &[entries]);
-    assert_eq!(rows(TraceReader::new(&pickle[..])), [(1, Allocate, 1000, 5), (2, Free, 1000, 5)]);
+    let [freed, pending] = ["inactive", "active_pending_free"]
+        .map(|state| snapshot(&[block(state, 512, 5)], std::slice::from_ref(&entries)));
+    assert_eq!(rows(TraceReader::new(&freed[..])), [(1, Allocate, 1000, 5), (2, Free, 1000, 5)]);
+    assert_eq!(rows(TraceReader::new(&pending[..])), [(1, Allocate, 1000, 5)]);
 }
 
 #[test]
@@ -110,13 +112,13 @@ fn the_oldest_snapshots_are_a_list_of_segments() {
 }
 
 #[test]
-fn the_busiest_device_is_taken_unless_one_is_named() {
+fn the_device_that_needs_most_is_taken_unless_one_is_named() {
     let traces =
-        [list(&[entry("alloc", 1, 1)]), list(&[entry("alloc", 2, 2), entry("alloc", 3, 3)])];
+        [list(&[entry("alloc", 1, 1), entry("alloc", 2, 2)]), list(&[entry("alloc", 3, 4)])];
     let pickle = snapshot(&[], &traces);
     assert_eq!(TraceReader::new(&pickle[..]).unwrap().assumptions().chosen_device, Some(1));
-    assert_eq!(rows(TraceReader::new(&pickle[..])).len(), 2);
-    assert_eq!(rows(TraceReader::for_device(&pickle[..], 0)), [(1, Allocate, 1, 1)]);
+    assert_eq!(rows(TraceReader::new(&pickle[..])).len(), 1);
+    assert_eq!(rows(TraceReader::for_device(&pickle[..], 0)).len(), 2);
     let absent = TraceReader::for_device(&pickle[..], 2).unwrap_err();
     assert_eq!(absent.to_string(), "the snapshot has nothing on device 2");
 }

@@ -59,7 +59,7 @@ pub struct PlanArgs {
 
 #[derive(clap::Args)]
 pub struct ReplayArgs {
-    /// RMM logs or PyTorch snapshots, plain or gzipped; - is standard input. Each gets a new pool
+    /// RMM logs, or PyTorch snapshots or profiler traces, plain or gzipped; - is standard input. Each gets a new pool
     #[arg(required = true, value_name = "TRACE")]
     pub traces: Vec<PathBuf>,
 
@@ -67,15 +67,15 @@ pub struct ReplayArgs {
     #[arg(long, default_value = "sim")]
     pub backend: BackendName,
 
-    /// How the pool grows [default: range, where the backend can]
+    /// How the pool grows [default: as in a recording, or else range where the backend can]
     #[arg(long)]
     pub growth: Option<GrowthName>,
 
-    /// The most that the pool may reserve: bytes, or with a unit (8GiB, 500MB)
+    /// The most that the pool may reserve on each device: bytes, or with a unit (8GiB, 500MB)
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub limit: Option<usize>,
 
-    /// Find the least limit at which each trace completes, and report the run at that limit
+    /// Find the least limit at which each trace completes, also when it repeats, and report the run at that limit
     #[arg(long, conflicts_with = "limit")]
     pub min_limit: bool,
 
@@ -99,7 +99,7 @@ pub struct ReplayArgs {
     #[arg(long, value_name = "OUT.html")]
     pub html: Option<PathBuf>,
 
-    /// The device to take from a snapshot [default: the one with the most entries]
+    /// Replay this device only [default: each device, with the details of the one that needs most]
     #[arg(long, value_name = "N")]
     pub device: Option<usize>,
 

@@ -36,5 +36,10 @@ pub fn warn(path: &Path, message: &str) {
 
 /// A file's name cannot steer the terminal.
 pub fn printable(path: &Path) -> String {
-    path.to_string_lossy().replace(char::is_control, "\u{fffd}")
+    printable_text(&path.to_string_lossy())
+}
+
+/// Nor can a label.
+pub fn printable_text(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
 }

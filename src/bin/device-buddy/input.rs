@@ -1,20 +1,34 @@
-//! Opening an input, with a progress bar on a terminal.
+//! An input that can be read again from its start, with a progress bar on a terminal.
 
 use crate::failure::{Failure, Status};
-use device_buddy::trace::TraceReader;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use std::{
+    cell::RefCell,
     fmt::Display,
     fs::File,
-    io::{self, Read},
+    io::{self, Read, Seek, SeekFrom, Write},
     path::Path,
+    rc::Rc,
 };
+use tempfile::SpooledTempFile;
+
+/// Past this, the copy of a pipe moves to a temporary file.
+const COPY_IN_MEMORY: usize = 64 << 20;
 
 pub struct Input<'a> {
     pub path: &'a Path,
-    device: Option<usize>,
-    /// The bytes of something that can be read only once, but is needed again.
-    kept: Option<Vec<u8>>,
+    len: Option<u64>,
+    source: Rc<RefCell<Source>>,
+}
+
+enum Source {
+    File(File),
+    /// `copy` holds the `len` bytes that were read, unless it was given up.
+    Pipe {
+        rest: Box<dyn Read>,
+        len: u64,
+        copy: io::Result<SpooledTempFile>,
+    },
 }
 
 pub fn is_standard_input(path: &Path) -> bool {
@@ -22,49 +36,35 @@ pub fn is_standard_input(path: &Path) -> bool {
 }
 
 impl<'a> Input<'a> {
-    pub fn new(
-        path: &'a Path,
-        device: Option<usize>,
-        is_read_again: bool,
-    ) -> Result<Self, Failure> {
-        let mut input = Self { path, device, kept: None };
-        if is_read_again && (is_standard_input(path) || !path.is_file()) {
-            // Only what reads as a trace is kept, so that endless junk is refused at once.
-            let mut kept = Vec::new();
-            let events = input.read(Keeping { bytes: input.bytes()?, kept: &mut kept })?;
-            { events }.try_for_each(|event| event.map(drop)).map_err(|error| input.bad(error))?;
-            input.kept = Some(kept);
+    pub fn open(path: &'a Path) -> Result<Self, Failure> {
+        let pipe =
+            |rest| Source::Pipe { rest, len: 0, copy: Ok(SpooledTempFile::new(COPY_IN_MEMORY)) };
+        let (source, len) = if is_standard_input(path) {
+            (pipe(Box::new(io::stdin().lock())), None)
+        } else {
+            let file = File::open(path)
+                .map_err(|error| Failure::in_file(Status::BadInput, path, error))?;
+            match file.metadata().ok().filter(|it| it.is_file()) {
+                Some(metadata) => (Source::File(file), Some(metadata.len())),
+                None => (pipe(Box::new(file)), None),
+            }
+        };
+        Ok(Self { path, len, source: Rc::new(RefCell::new(source)) })
+    }
+
+    /// Stops copying a pipe, since it will not be read from its start again.
+    pub fn read_once(&self) {
+        if let Source::Pipe { copy, .. } = &mut *self.source.borrow_mut() {
+            *copy = Err(io::ErrorKind::NotSeekable.into());
         }
-        Ok(input)
     }
 
     pub fn bad(&self, cause: impl Display) -> Failure {
         Failure::in_file(Status::BadInput, self.path, cause)
     }
 
-    pub fn open(&self) -> Result<TraceReader<'_>, Failure> {
-        self.read(self.bytes()?)
-    }
-
-    fn read<'b>(&self, bytes: impl Read + 'b) -> Result<TraceReader<'b>, Failure> {
-        let reader = match self.device {
-            Some(device) => TraceReader::for_device(bytes, device),
-            None => TraceReader::new(bytes),
-        };
-        reader.map_err(|error| self.bad(error))
-    }
-
-    pub fn bytes(&self) -> Result<Box<dyn Read + '_>, Failure> {
-        let (bytes, len): (Box<dyn Read>, _) = match &self.kept {
-            Some(kept) => (Box::new(&kept[..]), Some(kept.len() as u64)),
-            None if is_standard_input(self.path) => (Box::new(io::stdin().lock()), None),
-            None => {
-                let file = File::open(self.path).map_err(|error| self.bad(error))?;
-                let len = file.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
-                (Box::new(file), len)
-            }
-        };
-        let (bar, template) = match len {
+    pub fn bytes(&self) -> impl Read + use<> {
+        let (bar, template) = match self.len {
             Some(len) => (
                 ProgressBar::new(len),
                 "{wide_bar} {binary_bytes}/{binary_total_bytes}, {eta} left",
@@ -72,21 +72,41 @@ impl<'a> Input<'a> {
             None => (ProgressBar::no_length(), "{spinner} {binary_bytes}"),
         };
         let style = ProgressStyle::with_template(template).expect("the template is valid");
-        Ok(Box::new(bar.with_style(style).with_finish(ProgressFinish::AndClear).wrap_read(bytes)))
+        let reader = Reader { source: Rc::clone(&self.source), position: 0 };
+        bar.with_style(style).with_finish(ProgressFinish::AndClear).wrap_read(reader)
     }
 }
 
-/// Keeps a copy of what is read.
-struct Keeping<'a, R> {
-    bytes: R,
-    kept: &'a mut Vec<u8>,
+struct Reader {
+    source: Rc<RefCell<Source>>,
+    position: u64,
 }
 
-impl<R: Read> Read for Keeping<'_, R> {
+impl Read for Reader {
     fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
-        let len = self.bytes.read(target)?;
-        self.kept.try_reserve(len)?;
-        self.kept.extend_from_slice(&target[..len]);
-        Ok(len)
+        let start = SeekFrom::Start(self.position);
+        let read = match &mut *self.source.borrow_mut() {
+            Source::File(file) => file.seek(start).and_then(|_| file.read(target))?,
+            Source::Pipe { len, copy, .. } if self.position < *len => {
+                let lost = |error: &mut io::Error| {
+                    io::Error::other(format!("cannot keep a copy to read again: {error}"))
+                };
+                let copy = copy.as_mut().map_err(lost)?;
+                copy.seek(start).and_then(|_| copy.read(target))?
+            }
+            Source::Pipe { rest, len, copy } => {
+                let read = rest.read(target)?;
+                *len += read as u64;
+                if let Ok(file) = copy
+                    && let Err(error) =
+                        file.seek(start).and_then(|_| file.write_all(&target[..read]))
+                {
+                    *copy = Err(error);
+                }
+                read
+            }
+        };
+        self.position += read as u64;
+        Ok(read)
     }
 }

@@ -3,13 +3,20 @@
 #![forbid(unsafe_code)]
 
 mod args;
+mod explain;
 mod failure;
 mod input;
+mod job;
+mod json;
 mod min_limit;
 mod output;
+mod page;
 mod plan;
+mod pools;
 mod replay;
 mod report;
+mod units;
+mod verdict;
 mod warning;
 
 use args::{Args, Command};

@@ -5,7 +5,7 @@ use crate::{
     failure::{Failure, Status, printable, warn},
     input::Input,
     output::{Output, real_path},
-    report::size,
+    units::size,
 };
 use device_buddy::{
     plan::{Outcome, Plan, PlanError, Planner},
@@ -27,12 +27,13 @@ pub fn run(args: &PlanArgs) -> Result<Status, Failure> {
             "--output would overwrite the input",
         ));
     }
-    let input = Input::new(path, None, false)?;
+    let input = Input::open(path)?;
+    input.read_once();
     let options = LifetimesOptions::default()
         .inclusive_upper(args.inclusive_upper)
         .ignore_offsets(args.ignore_offsets);
     let lifetimes =
-        Lifetimes::read_with(input.bytes()?, options).map_err(|error| input.bad(error))?;
+        Lifetimes::read_with(input.bytes(), options).map_err(|error| input.bad(error))?;
     let assumed = lifetimes.assumptions();
     if assumed.lacks_header {
         warn(

@@ -1,21 +1,70 @@
-//! The one warning about a trace that was not whole.
+//! The warnings about a trace that was not whole, or whose job did not end well.
 
-use device_buddy::trace::{Assumptions, Gaps};
+use crate::{explain, verdict::DeviceRun};
+use device_buddy::trace::{Assumptions, TraceFormat};
 
-pub fn text(assumed: Assumptions, gaps: Gaps) -> Option<String> {
+/// `assumed` is of the `chosen` device.
+pub fn all(assumed: Assumptions, devices: &[DeviceRun], chosen: usize) -> Vec<String> {
+    let run = &devices[chosen];
+    let mut warnings = Vec::from_iter(gaps(assumed, run, devices.len()));
+    for (index, other) in devices.iter().enumerate() {
+        let on_device =
+            other.device.filter(|_| devices.len() > 1).map(|it| format!(" on device {it}"));
+        let on_device = on_device.unwrap_or_default();
+        let failed = |request| {
+            format!(
+                "the job ran out of memory{on_device} on a request for {}",
+                explain::request(request)
+            )
+        };
+        warnings.extend(other.report.final_failure.iter().map(|it| {
+            let failed = failed(it);
+            format!(
+                "{failed} at line {}; that request is counted, but the true need may be higher",
+                it.line
+            )
+        }));
+        warnings.extend(other.report.survived_failure.iter().map(|it| {
+            format!(
+                "{} at line {}, and carried on; that request is not counted",
+                failed(it),
+                it.line
+            )
+        }));
+        if index != chosen && !other.report.has_history && run.report.has_history {
+            warnings.push(format!(
+                "there is no history{on_device}, so only its live blocks are counted"
+            ));
+        }
+    }
+    if run.recorded.format == TraceFormat::CpuProfile {
+        warnings
+            .push("the profile has no GPU memory events, so those of the CPU were replayed".into());
+    }
+    let unmodelled = run.recorded.settings.iter().flat_map(|it| &it.unmodelled);
+    warnings.extend(unmodelled.map(|name| format!("the job set {name}, which the models ignore")));
+    warnings
+}
+
+fn gaps(assumed: Assumptions, run: &DeviceRun, devices: usize) -> Option<String> {
+    let (gaps, if_replayed) =
+        (run.report.gaps, |count| if run.report.has_history { count } else { 0 });
     let counts = [
-        (assumed.live_before, "blocks that were live before it began, allocated first"),
+        (
+            if_replayed(assumed.live_before),
+            "blocks that were live before it began, allocated first",
+        ),
         (gaps.unmatched_frees, "frees of pointers that it never allocated, skipped"),
         (gaps.failed_allocations, "failed allocations, skipped"),
-        (gaps.unfreed_allocations, "allocations that it never frees, freed at its end"),
+        (if_replayed(gaps.unfreed_allocations), "allocations that it never frees, live to its end"),
         (gaps.reassigned_rows, "rows past 64 threads or 256 streams, given to the first one"),
     ];
     let others = [
         assumed.lacks_header.then(|| "no header, so RMM's order of columns was assumed".to_owned()),
         assumed.cut_off_at.map(|line| format!("been cut off at line {line}, which was skipped")),
-        assumed
-            .chosen_device
-            .map(|device| format!("several devices, of which {device} was taken (see --device)")),
+        run.device.filter(|_| devices > 1).map(|device| {
+            format!("{devices} devices, of which {device} needs most (see --device)")
+        }),
     ];
     let counts = counts
         .iter()

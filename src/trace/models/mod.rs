@@ -3,7 +3,10 @@
 mod buddy;
 mod torch;
 
-use super::script::Step;
+use super::{
+    TorchSettings,
+    step::{Call, Step},
+};
 use buddy::Buddy;
 use torch::Torch;
 
@@ -11,7 +14,7 @@ use torch::Torch;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Policy {
-    /// PyTorch's caching allocator with its default settings.
+    /// PyTorch's caching allocator with its default segments.
     TorchDefault,
     /// The same with `expandable_segments`.
     TorchExpandable,
@@ -47,8 +50,10 @@ type Size = u128;
 
 trait Model {
     /// The new block's address, or `None` if that would take more than the limit.
-    fn alloc(&mut self, size: Size, stream: u16) -> Option<Size>;
+    fn alloc(&mut self, size: Size, stream: u16, graph_pool: u64) -> Option<Size>;
     fn free(&mut self, address: Size);
+    /// Until then, a graph pool keeps its free memory from everything else.
+    fn release_graph_pool(&mut self, graph_pool: u64);
     fn reserved(&self) -> Size;
 }
 
@@ -59,12 +64,44 @@ struct Run {
     result: Modelled,
 }
 
+impl Run {
+    /// No model grows a buffer in place, so a resize is a free and an allocation.
+    fn perform(&mut self, step: &Step) {
+        self.slots.resize(self.slots.len().max(step.slot + 1), None);
+        if let Call::Resize { .. } | Call::Free = step.call {
+            self.slots[step.slot].take().into_iter().for_each(|at| self.model.free(at));
+        }
+        match step.call {
+            Call::Allocate { size, kind } => {
+                self.slots[step.slot] = self.alloc(step, size, kind.graph_pool())
+            }
+            Call::Resize { size } => self.slots[step.slot] = self.alloc(step, size, 0),
+            Call::Free => {}
+            Call::KeepInGraphPool { graph_pool, size } => {
+                self.alloc(step, size, graph_pool).into_iter().for_each(|at| self.model.free(at));
+            }
+            Call::ReleaseGraphPool(graph_pool) => self.model.release_graph_pool(graph_pool),
+        }
+    }
+
+    fn alloc(&mut self, step: &Step, size: usize, graph_pool: u64) -> Option<Size> {
+        if size == 0 {
+            return None;
+        }
+        let address = self.model.alloc(size as Size, step.place.stream, graph_pool);
+        self.result.failed_at_line = address.is_none().then_some(step.line);
+        self.result.peak_reserved_bytes =
+            self.result.peak_reserved_bytes.max(self.model.reserved() as usize);
+        address
+    }
+}
+
 /// All models, or none, fed the same steps.
 #[derive(Default)]
 pub struct Models(Vec<Run>);
 
 impl Models {
-    pub fn all(limit: Option<usize>) -> Self {
+    pub fn all(limit: Option<usize>, settings: &TorchSettings) -> Self {
         let limit = limit.unwrap_or(usize::MAX) as Size;
         let run = |policy, model| Run {
             model,
@@ -72,26 +109,20 @@ impl Models {
             result: Modelled { policy, peak_reserved_bytes: 0, failed_at_line: None },
         };
         Self(vec![
-            run(Policy::TorchDefault, Box::new(Torch::new(limit, false)) as Box<dyn Model>),
-            run(Policy::TorchExpandable, Box::new(Torch::new(limit, true))),
+            run(
+                Policy::TorchDefault,
+                Box::new(Torch::new(limit, false, settings)) as Box<dyn Model>,
+            ),
+            run(Policy::TorchExpandable, Box::new(Torch::new(limit, true, settings))),
             run(Policy::PowerOfTwo, Box::new(Buddy::new(limit))),
         ])
     }
 
     pub fn perform(&mut self, step: &Step) {
-        for Run { model, slots, result } in &mut self.0 {
-            slots.resize(slots.len().max(step.slot + 1), None);
-            match step.size {
-                _ if result.failed_at_line.is_some() => continue,
-                Some(0) => {}
-                Some(size) => {
-                    slots[step.slot] = model.alloc(size as Size, step.place.stream);
-                    result.failed_at_line = slots[step.slot].is_none().then_some(step.line);
-                }
-                None => slots[step.slot].take().into_iter().for_each(|at| model.free(at)),
-            }
-            result.peak_reserved_bytes = result.peak_reserved_bytes.max(model.reserved() as usize);
-        }
+        self.0
+            .iter_mut()
+            .filter(|run| run.result.failed_at_line.is_none())
+            .for_each(|run| run.perform(step));
     }
 
     /// What each holds now, unless it has failed.

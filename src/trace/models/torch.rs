@@ -1,13 +1,36 @@
 //! PyTorch's caching allocator, with and without expandable segments. `docs/replay.md` has the rules.
 
 use super::{Model, Size};
-use std::collections::{BTreeMap, BTreeSet};
+use crate::trace::TorchSettings;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::RangeInclusive,
+};
 
 const MIB: Size = 1 << 20;
 const ROUNDING: Size = 512;
 
-/// A stream, and whether this is its pool for small blocks. No two share anything.
-type Cache = (u16, bool);
+/// How much larger than the request an unsplit block may be.
+const MAX_UNSPLIT_SLACK: Size = 20 * MIB;
+
+/// A graph pool or 0, a stream, and whether this is its pool for small blocks. No two share anything.
+/// It is one number, because comparing keys is most of a replay's time.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Cache(u64);
+
+impl Cache {
+    fn new(graph_pool: u64, stream: u16, is_small: bool) -> Self {
+        Self(graph_pool << 17 | u64::from(stream) << 1 | u64::from(is_small))
+    }
+
+    fn graph_pool(self) -> u64 {
+        self.0 >> 17
+    }
+
+    fn is_small(self) -> bool {
+        self.0 & 1 == 1
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -28,6 +51,9 @@ struct Block {
 pub struct Torch {
     limit: Size,
     is_expandable: bool,
+    max_split_size: Size,
+    divisions: [u32; 16],
+    released_graph_pools: BTreeSet<u64>,
     reserved: Size,
     /// By address. Segments are laid out in the order that they were made, with gaps between them.
     blocks: BTreeMap<Size, Block>,
@@ -37,14 +63,36 @@ pub struct Torch {
     next_address: Size,
 }
 
-fn page((_, is_small): Cache) -> Size {
-    if is_small { 2 * MIB } else { 20 * MIB }
+fn page(cache: Cache) -> Size {
+    if cache.is_small() { 2 * MIB } else { 20 * MIB }
 }
 
 impl Torch {
-    pub fn new(limit: Size, is_expandable: bool) -> Self {
-        let (blocks, free, unmapped) = Default::default();
-        Self { limit, is_expandable, reserved: 0, blocks, free, unmapped, next_address: 0 }
+    pub fn new(limit: Size, is_expandable: bool, settings: &TorchSettings) -> Self {
+        let (blocks, free, unmapped, released_graph_pools) = Default::default();
+        Self {
+            limit,
+            is_expandable,
+            max_split_size: settings.max_split_size.map_or(Size::MAX, |size| size as Size),
+            divisions: settings.divisions,
+            released_graph_pools,
+            reserved: 0,
+            blocks,
+            free,
+            unmapped,
+            next_address: 0,
+        }
+    }
+
+    fn round(&self, size: Size) -> Size {
+        let power = size.ilog2();
+        let class = power.saturating_sub(MIB.ilog2()) as usize;
+        match Size::from(self.divisions[class.min(self.divisions.len() - 1)]) {
+            divisions @ 2.. if size > ROUNDING * divisions => {
+                size.next_multiple_of(1 << (power - divisions.ilog2()))
+            }
+            _ => size.next_multiple_of(ROUNDING),
+        }
     }
 
     fn take(&mut self, start: Size) -> Block {
@@ -110,7 +158,9 @@ impl Torch {
         {
             best = next;
         }
-        Some(best.2)
+        let most =
+            if size < self.max_split_size { self.max_split_size } else { size + MAX_UNSPLIT_SLACK };
+        (best.1 < most).then_some(best.2)
     }
 
     /// Returns the start of a new free block that holds `size`.
@@ -119,7 +169,7 @@ impl Torch {
             return self.expand(size, cache);
         }
         let segment = match size {
-            _ if cache.1 => 2 * MIB,
+            _ if cache.is_small() => 2 * MIB,
             _ if size < 10 * MIB => 20 * MIB,
             _ => size.next_multiple_of(2 * MIB),
         };
@@ -161,9 +211,17 @@ impl Torch {
         }
     }
 
-    /// Gives back the segments, or the pages, that are wholly free.
-    fn release(&mut self) {
-        for (cache, size, start) in Vec::from_iter(self.free.iter().copied()) {
+    /// Gives back the segments, or the pages, that are wholly free and that no graph pool keeps.
+    fn release(&mut self, graph_pools: RangeInclusive<u64>) {
+        let [first, last] = [*graph_pools.start(), *graph_pools.end()];
+        let blocks = self.free.range(
+            (Cache::new(first, 0, false), 0, 0)..(Cache::new(last, u16::MAX, true), Size::MAX, 0),
+        );
+        let is_unkept =
+            |graph_pool| graph_pool == 0 || self.released_graph_pools.contains(&graph_pool);
+        for (cache, size, start) in
+            Vec::from_iter(blocks.copied().filter(|it| is_unkept(it.0.graph_pool())))
+        {
             let (end, segment) = (start + size, self.blocks[&start].segment);
             if self.is_expandable {
                 let low = segment + (start - segment).next_multiple_of(page(cache));
@@ -183,22 +241,31 @@ impl Torch {
 }
 
 impl Model for Torch {
-    fn alloc(&mut self, size: Size, stream: u16) -> Option<Size> {
-        let size = size.next_multiple_of(ROUNDING);
-        let cache = (stream, size <= MIB);
+    fn alloc(&mut self, size: Size, stream: u16, graph_pool: u64) -> Option<Size> {
+        let size = self.round(size);
+        let cache = Cache::new(graph_pool, stream, size <= MIB);
         let start =
             self.best_fit(size, cache).or_else(|| self.grow(size, cache)).or_else(|| {
-                self.release();
+                self.release(0..=u64::MAX);
                 self.grow(size, cache)
             })?;
         let rest = self.blocks[&start].size - size;
-        let splits = if cache.1 || self.is_expandable { rest >= ROUNDING } else { rest > MIB };
+        let splits = if cache.is_small() || self.is_expandable {
+            rest >= ROUNDING
+        } else {
+            size < self.max_split_size && rest > MIB
+        };
         Some(self.change(start, if splits { size } else { size + rest }, State::Live))
     }
 
     fn free(&mut self, start: Size) {
         let block = self.take(start);
         self.put(start, Block { state: State::Free, ..block });
+    }
+
+    fn release_graph_pool(&mut self, graph_pool: u64) {
+        self.released_graph_pools.insert(graph_pool);
+        self.release(graph_pool..=graph_pool);
     }
 
     fn reserved(&self) -> Size {

@@ -7,17 +7,17 @@ const WIDEST_GAP_DIVISOR: usize = 32;
 
 /// The blocks of each stretch of addresses, from low to high. Each starts with its lowest block.
 pub fn ranges(lives: &mut [Life]) -> Vec<&[Life]> {
-    lives.sort_unstable_by_key(|life| (life.block.address, life.block.born));
+    lives.sort_unstable_by_key(|life| (life.address, life.block.born));
 
     // Each gap that no block ever touches, and the index of the first block above it.
     let mut gaps = Vec::new();
-    let (mut top, mut used) = (lives.first().map_or(0, |life| life.block.address), 0);
-    for (index, Life { block, .. }) in lives.iter().enumerate() {
-        if block.address > top {
-            gaps.push((block.address - top, index));
-            top = block.address;
+    let (mut top, mut used) = (lives.first().map_or(0, |life| life.address), 0);
+    for (index, &Life { address, ref block, .. }) in lives.iter().enumerate() {
+        if address > top {
+            gaps.push((address - top, index));
+            top = address;
         }
-        let end = block.address.saturating_add(block.size).max(top);
+        let end = address.saturating_add(block.size).max(top);
         used += end - top;
         top = end;
     }

@@ -1,12 +1,13 @@
 //! One allocation.
 
-use std::sync::Arc;
+use crate::trace::step::Origin;
 
 #[derive(Clone, Debug)]
 pub struct Block {
-    /// The event that allocated it, which no other block shares.
+    /// The event that allocated it. Only the blocks from before the recording share one.
     pub born: u64,
-    pub address: u64,
+    /// `None` if the pool had run out of memory by then.
+    pub address: Option<u64>,
     pub size: u64,
-    pub origin: Option<Arc<str>>,
+    pub origin: Origin,
 }

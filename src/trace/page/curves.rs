@@ -11,19 +11,33 @@ pub struct Curves {
     pub series: Vec<Series>,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub enum Role {
+    Pool,
+    /// The allocator that ran the job.
+    Recorded,
+    Model,
+}
+
 #[derive(Debug)]
 pub struct Series {
     pub name: String,
-    /// It ends early if the model ran out of memory.
+    pub role: Role,
+    /// It ends early if the allocator ran out of memory.
     pub points: Vec<u64>,
     /// The event at which it did.
     pub failed_at: Option<u64>,
 }
 
 impl Curves {
-    pub fn new(names: &[&str]) -> Self {
-        let named = |&name: &&str| Series { name: name.into(), points: vec![], failed_at: None };
-        Self { series: names.iter().map(named).collect(), ..Self::default() }
+    pub fn new<'a>(series: impl Iterator<Item = (&'a str, Role)>) -> Self {
+        let named = |(name, role): (&str, _)| Series {
+            name: name.into(),
+            role,
+            points: vec![],
+            failed_at: None,
+        };
+        Self { series: series.map(named).collect(), ..Self::default() }
     }
 
     pub fn events_per_point(&self) -> u64 {

@@ -2,29 +2,30 @@
 
 use super::{
     Timeline, addresses,
-    curves::Series,
+    curves::{Role, Series},
     labels::{Labels, MAX_LABEL_BYTES, shorten},
     peak::{Group, Kind},
     sample::Life,
 };
+use crate::trace::Request;
 use serde_json::{Value, json};
 
 pub const MAX_PEAK_GROUPS: usize = 200;
 const MAX_NOTE_BYTES: usize = 4000;
+/// Of facts, and of warnings.
+const MAX_REMARKS: usize = 12;
 
 const NO_LABEL: i64 = -1;
 const LABEL_LEFT_OUT: i64 = -2;
 
 pub fn collect(timeline: &Timeline, title: &str, note: Option<&str>) -> Value {
-    let Timeline { events, curves, peak, .. } = timeline;
-    let (mut sample, mut census) = (timeline.sample.clone(), timeline.census.clone());
-    for block in timeline.live_blocks() {
-        sample.offer(block, *events);
-        census.count(block, *events);
-    }
+    let Timeline { events, curves, peak, histogram, .. } = timeline;
+    let report = timeline.report.as_ref();
+    let mut sample = timeline.sample.clone();
+    timeline.live_blocks().for_each(|block| sample.offer(block, *events, false));
     let (offered, offered_area) = (sample.offered, sample.offered_area);
     let mut lives = sample.into_lives();
-    let drawn_area: u128 = lives.iter().map(Life::area).sum();
+    let drawn_area: u128 = lives.iter().map(Life::area).fold(0, u128::saturating_add);
 
     let groups = peak.groups(timeline.live_blocks());
     let (listed, rest) = groups.split_at(groups.len().min(MAX_PEAK_GROUPS));
@@ -35,11 +36,38 @@ pub fn collect(timeline: &Timeline, title: &str, note: Option<&str>) -> Value {
             labels.add(origin);
         }
     }
-    lives.iter().filter_map(|life| life.block.origin.as_ref()).for_each(|text| labels.add(text));
+    lives
+        .iter()
+        .filter_map(|life| life.block.origin.name.as_ref())
+        .for_each(|text| labels.add(text));
+    // Call sites come last, because the first labels get the colours.
+    listed.iter().flat_map(|group| group.sites().0).for_each(|(site, _)| labels.add(site));
+    lives
+        .iter()
+        .filter_map(|life| life.block.origin.site.as_ref())
+        .for_each(|site| labels.add(site));
+    let short = |text| shorten(text, MAX_LABEL_BYTES);
+    let facts = timeline
+        .facts
+        .iter()
+        .take(MAX_REMARKS)
+        .map(|(name, value)| [short(name), shorten(value, MAX_NOTE_BYTES)]);
+    let warnings = timeline.warnings.iter().take(MAX_REMARKS).map(|it| shorten(it, MAX_NOTE_BYTES));
 
     json!({
         "title": shorten(title, MAX_LABEL_BYTES),
         "note": note.map(|note| shorten(note, MAX_NOTE_BYTES)),
+        "facts": Vec::from_iter(facts),
+        "warnings": Vec::from_iter(warnings),
+        "isWhole": report.is_some(),
+        "hasHistory": report.is_none_or(|it| it.has_history),
+        "hasStart": timeline.has_start,
+        "allocations": report.map_or(timeline.allocations, |it| it.allocations),
+        "lowerBound": report.map(|it| it.lower_bound_bytes),
+        "limit": timeline.limit,
+        "recordedPeak": timeline.recorded_peak,
+        "refusal": timeline.refusal.as_ref().map(failure),
+        "finalFailure": timeline.final_failure.as_ref().map(failure),
         "events": events,
         "eventsPerPoint": curves.events_per_point(),
         "live": curves.live,
@@ -52,7 +80,7 @@ pub fn collect(timeline: &Timeline, title: &str, note: Option<&str>) -> Value {
             "rest": {
                 "groups": rest.len(),
                 "blocks": rest.iter().map(|group| group.blocks).sum::<u64>(),
-                "bytes": rest.iter().map(|group| group.bytes).sum::<u64>(),
+                "bytes": rest.iter().map(|group| group.bytes).fold(0, u64::saturating_add),
             },
         },
         "map": {
@@ -62,15 +90,26 @@ pub fn collect(timeline: &Timeline, title: &str, note: Option<&str>) -> Value {
                 addresses::ranges(&mut lives).iter().map(|lives| range(lives, &labels))
             ),
         },
-        "census": Vec::from_iter(census.cells()),
+        "histogram": Vec::from_iter(histogram.cells()),
     })
+}
+
+fn failure((event, request): &(u64, Request)) -> Value {
+    let [origin, site] = [&request.origin, &request.site]
+        .map(|it| it.as_deref().map(|it| shorten(it, MAX_LABEL_BYTES)));
+    json!({ "event": event, "line": request.line, "size": request.size, "origin": origin, "site": site })
 }
 
 fn series(series: &Series) -> Value {
     // Reserved bytes seldom change, so most of these are a single digit.
     let before = [0].into_iter().chain(series.points.iter().copied());
     let steps = series.points.iter().zip(before).map(|(now, was)| now.wrapping_sub(was) as i64);
-    json!({ "name": series.name, "steps": Vec::from_iter(steps), "failedAt": series.failed_at })
+    let role = match series.role {
+        Role::Pool => "pool",
+        Role::Recorded => "recorded",
+        Role::Model => "model",
+    };
+    json!({ "name": series.name, "role": role, "steps": Vec::from_iter(steps), "failedAt": series.failed_at })
 }
 
 fn group(group: &Group<'_>, labels: &Labels) -> Value {
@@ -79,16 +118,25 @@ fn group(group: &Group<'_>, labels: &Labels) -> Value {
         Kind::Size(size) => (None, Some(size)),
     };
     let label = label_number(origin, labels);
-    json!({ "label": label, "size": size, "blocks": group.blocks, "bytes": group.bytes })
+    let (sites, more_sites) = group.sites();
+    let sites = Vec::from_iter(
+        sites.into_iter().map(|(site, bytes)| (label_number(Some(site), labels), bytes)),
+    );
+    json!({
+        "label": label, "size": size, "blocks": group.blocks, "bytes": group.bytes,
+        "sites": sites, "moreSites": more_sites,
+    })
 }
 
 /// The base is text, because JavaScript's numbers cannot hold every address.
 fn range(lives: &[Life], labels: &Labels) -> Value {
-    let base = lives[0].block.address;
-    let fields = lives.iter().flat_map(|Life { block, end }| {
-        let label = label_number(block.origin.as_deref(), labels);
-        let numbers = [block.born, end - block.born, block.address - base, block.size];
-        numbers.map(Value::from).into_iter().chain([label.into()])
+    let base = lives[0].address;
+    let fields = lives.iter().flat_map(|Life { block, address, end, was_freed }| {
+        let texts =
+            [&block.origin.name, &block.origin.site].map(|it| label_number(it.as_deref(), labels));
+        let numbers =
+            [block.born, if *was_freed { end - block.born } else { 0 }, address - base, block.size];
+        numbers.map(Value::from).into_iter().chain(texts.map(Value::from))
     });
     json!([format!("{base:x}"), Value::from_iter(fields)])
 }

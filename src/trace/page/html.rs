@@ -9,17 +9,19 @@ const BODY: &str = include_str!("assets/body.html");
 
 /// Each comes after those that it imports. They become one module, so their top-level names must
 /// differ, and each `import` must be one line.
-const SCRIPTS: [&str; 11] = [
+const SCRIPTS: [&str; 13] = [
     include_str!("assets/dom.js"),
     include_str!("assets/format.js"),
     include_str!("assets/data.js"),
     include_str!("assets/tooltip.js"),
     include_str!("assets/plot.js"),
     include_str!("assets/zoom.js"),
+    include_str!("assets/cursor.js"),
     include_str!("assets/curves.js"),
     include_str!("assets/map.js"),
     include_str!("assets/peak.js"),
-    include_str!("assets/census.js"),
+    include_str!("assets/histogram.js"),
+    include_str!("assets/headline.js"),
     include_str!("assets/main.js"),
 ];
 

@@ -2,9 +2,9 @@
 
 mod addresses;
 mod block;
-mod census;
 mod curves;
 mod data;
+mod histogram;
 mod html;
 mod labels;
 mod peak;
@@ -12,8 +12,19 @@ mod sample;
 #[cfg(test)]
 mod tests;
 
-use self::{block::Block, census::Census, curves::Curves, peak::Peak, sample::Sample};
-use std::{io, sync::Arc};
+use self::{
+    block::Block,
+    curves::{Curves, Role},
+    histogram::Histogram,
+    peak::Peak,
+    sample::Sample,
+};
+use super::{
+    Recorded, Report, Request,
+    replayer::Placement,
+    step::{Call, Phase, Step},
+};
+use std::io;
 
 /// What happened during a replay, kept for [`write_html`](Self::write_html).
 ///
@@ -22,15 +33,29 @@ use std::{io, sync::Arc};
 pub struct Timeline {
     /// How many there have been, which is also the number of the next.
     events: u64,
+    /// Event 0 stands for all that was there when the recording began.
+    has_start: bool,
     /// By slot.
     live: Vec<Option<Block>>,
     live_bytes: u64,
     curves: Curves,
+    /// Each series' bytes after the last step.
+    reserved: Vec<Option<usize>>,
     peak: Peak,
     /// Of freed blocks. The live ones join a copy when the page is written.
     sample: Sample,
-    /// Of freed blocks, likewise.
-    census: Census,
+    /// Of the blocks whose allocation and free are both in the recording.
+    histogram: Histogram,
+    allocations: u64,
+    limit: Option<usize>,
+    recorded_peak: Option<usize>,
+    /// Each with its event: the request that our pool refused, and the one that the job ended on.
+    refusal: Option<(u64, Request)>,
+    final_failure: Option<(u64, Request)>,
+    /// `None` if the replay stopped early.
+    report: Option<Report>,
+    facts: Vec<(String, String)>,
+    warnings: Vec<String>,
 }
 
 impl Timeline {
@@ -39,44 +64,19 @@ impl Timeline {
         Self::default()
     }
 
-    /// Forgets any earlier run. The first series is our pool, and the others are models.
-    pub(super) fn start(&mut self, series: &[&str]) {
-        *self = Self { curves: Curves::new(series), ..Self::default() };
+    /// Adds to what the page says about how the run was made. Call it after the run.
+    pub fn describe(&mut self, name: &str, value: &str) {
+        self.facts.push((name.into(), value.into()));
     }
 
-    /// `slot` pairs a free with its allocation, and `origin` is a label or call site. `reserved`
-    /// has each series' bytes after this event, or `None` once a model has run out of memory.
-    pub(super) fn allocate(
-        &mut self,
-        slot: usize,
-        address: u64,
-        size: usize,
-        origin: Option<&Arc<str>>,
-        reserved: &[Option<usize>],
-    ) {
-        if slot >= self.live.len() {
-            self.live.resize(slot + 1, None);
-        }
-        let size = size as u64;
-        self.live[slot] = Some(Block { born: self.events, address, size, origin: origin.cloned() });
-        self.live_bytes += size;
-        self.peak.allocated(self.events, self.live_bytes);
-        self.end_event(reserved);
-    }
-
-    pub(super) fn free(&mut self, slot: usize, reserved: &[Option<usize>]) {
-        if let Some(block) = self.live.get_mut(slot).and_then(Option::take) {
-            self.live_bytes -= block.size;
-            self.census.count(&block, self.events);
-            self.sample.offer(&block, self.events);
-            self.peak.freed(block);
-        }
-        self.end_event(reserved);
+    /// Adds a warning to the page. Call it after the run.
+    pub fn warn(&mut self, warning: &str) {
+        self.warnings.push(warning.into());
     }
 
     /// Writes a page that opens offline, of under 5 MB.
     ///
-    /// After a run that failed, `note` says why it stopped, and the page shows it up to there.
+    /// After a run that failed, `note` says why.
     pub fn write_html(
         &self,
         title: &str,
@@ -86,9 +86,82 @@ impl Timeline {
         html::write(&data::collect(self, title, note), output)
     }
 
-    fn end_event(&mut self, reserved: &[Option<usize>]) {
-        self.curves.record(self.events, self.live_bytes, reserved);
-        self.events += 1;
+    /// Forgets any earlier run.
+    pub(super) fn start<'a>(
+        &mut self,
+        limit: Option<usize>,
+        recorded: &Recorded,
+        models: impl Iterator<Item = &'a str>,
+    ) {
+        let recorded_peak = recorded.peak_reserved_bytes;
+        let real = [("device-buddy", Role::Pool)]
+            .into_iter()
+            .chain(recorded_peak.map(|_| (recorded.name(), Role::Recorded)));
+        let curves = Curves::new(real.chain(models.map(|name| (name, Role::Model))));
+        *self = Self { curves, limit, recorded_peak, ..Self::default() };
+    }
+
+    /// Our pool has refused `step`, which is the next to follow.
+    pub(super) fn refuse(&mut self, step: &Step) {
+        let event = if step.phase == Phase::Before { 0 } else { self.events };
+        self.refusal = Some((event, Request::of(step)));
+    }
+
+    /// `placement` is `None` once our pool has run out of memory, and so is a model's figure.
+    pub(super) fn follow(
+        &mut self,
+        step: &Step,
+        placement: Option<Placement>,
+        models: impl Iterator<Item = Option<usize>>,
+    ) {
+        // What the job never freed stays live to the end of the page.
+        if step.phase == Phase::After {
+            return;
+        }
+        let is_start = step.phase == Phase::Before;
+        self.has_start |= is_start;
+        let event = if is_start { 0 } else { self.events };
+        if let Call::Free | Call::Resize { .. } = step.call {
+            self.free(step.slot, event, step.phase == Phase::Recorded);
+        }
+        if let Call::Allocate { size, .. } | Call::Resize { size } = step.call {
+            let (address, origin) = (placement.map(|it| it.address), step.origin.clone());
+            self.allocate(step.slot, Block { born: event, address, size: size as u64, origin });
+        }
+        match (step.phase, step.call) {
+            (Phase::FailedRequest, Call::Free) => return,
+            (Phase::FailedRequest, _) => self.final_failure = Some((event, Request::of(step))),
+            _ => {}
+        }
+
+        let recorded = step.recorded_bytes.or(self.reserved.get(1).copied().flatten()).unwrap_or(0);
+        self.reserved.clear();
+        self.reserved.push(placement.map(|it| it.reserved_bytes));
+        self.reserved.extend(self.recorded_peak.map(|_| Some(recorded)).into_iter().chain(models));
+        self.curves.record(event, self.live_bytes, &self.reserved);
+        self.events = event + 1;
+    }
+
+    pub(super) fn finish(&mut self, report: &Report) {
+        self.report = Some(report.clone());
+    }
+
+    fn allocate(&mut self, slot: usize, block: Block) {
+        self.live.resize(self.live.len().max(slot + 1), None);
+        self.allocations += 1;
+        self.live_bytes = self.live_bytes.saturating_add(block.size);
+        self.peak.allocated(block.born, self.live_bytes);
+        self.live[slot] = Some(block);
+    }
+
+    fn free(&mut self, slot: usize, event: u64, is_recorded: bool) {
+        let Some(block) = self.live.get_mut(slot).and_then(Option::take) else { return };
+        self.live_bytes = self.live_bytes.saturating_sub(block.size);
+        if is_recorded && !(self.has_start && block.born == 0) {
+            self.histogram.count(&block, event);
+        }
+        self.sample.offer(&block, event, true);
+        self.peak.freed(block);
     }
 
     fn live_blocks(&self) -> impl Iterator<Item = &Block> {

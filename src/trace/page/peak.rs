@@ -2,7 +2,9 @@
 
 use super::block::Block;
 use hashbrown::HashMap;
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeMap};
+
+const MAX_SITES: usize = 3;
 
 /// A block that was live at the peak either still is, or has been freed since. So only the second
 /// kind need be kept here, and a new peak copies nothing.
@@ -25,6 +27,18 @@ pub struct Group<'a> {
     pub kind: Kind<'a>,
     pub blocks: u64,
     pub bytes: u64,
+    /// The bytes from each call site of a label.
+    sites: BTreeMap<&'a str, u64>,
+}
+
+impl<'a> Group<'a> {
+    /// Its largest call sites with their bytes, and how many more it has.
+    pub fn sites(&self) -> (Vec<(&'a str, u64)>, usize) {
+        let mut sites = Vec::from_iter(self.sites.iter().map(|(&site, &bytes)| (site, bytes)));
+        sites.sort_by_key(|&(_, bytes)| Reverse(bytes));
+        sites.truncate(MAX_SITES);
+        (sites, self.sites.len().saturating_sub(MAX_SITES))
+    }
 }
 
 impl Peak {
@@ -45,10 +59,19 @@ impl Peak {
     pub fn groups<'a>(&'a self, live: impl Iterator<Item = &'a Block>) -> Vec<Group<'a>> {
         let mut groups = HashMap::<_, _, ahash::RandomState>::default();
         for block in live.filter(|block| block.born <= self.event).chain(&self.freed_since) {
-            let kind = block.origin.as_deref().map_or(Kind::Size(block.size), Kind::Origin);
-            let group = groups.entry(kind).or_insert(Group { kind, blocks: 0, bytes: 0 });
+            let kind = block.origin.name.as_deref().map_or(Kind::Size(block.size), Kind::Origin);
+            let group = groups.entry(kind).or_insert(Group {
+                kind,
+                blocks: 0,
+                bytes: 0,
+                sites: BTreeMap::new(),
+            });
             group.blocks += 1;
-            group.bytes += block.size;
+            group.bytes = group.bytes.saturating_add(block.size);
+            if let Some(site) = &block.origin.site {
+                let bytes = group.sites.entry(&**site).or_default();
+                *bytes = bytes.saturating_add(block.size);
+            }
         }
         let mut groups: Vec<_> = groups.into_values().collect();
         groups.sort_unstable_by_key(|group| (Reverse(group.bytes), group.kind));

@@ -1,15 +1,18 @@
 //! The blocks that the address map draws: those that cover the most of it.
 
 use super::{block::Block, labels};
+use crate::trace::step::Origin;
 use std::cmp::Reverse;
 
 pub const MAX_BLOCKS: usize = 40_000;
 
-/// A block, and the event at which it stopped being live.
+/// A block that the pool placed, and the event at which it stopped being live.
 #[derive(Clone, Debug)]
 pub struct Life {
     pub block: Block,
+    pub address: u64,
     pub end: u64,
+    pub was_freed: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -35,15 +38,18 @@ fn area(block: &Block, end: u64) -> u128 {
 }
 
 impl Sample {
-    pub fn offer(&mut self, block: &Block, end: u64) {
+    pub fn offer(&mut self, block: &Block, end: u64, was_freed: bool) {
+        let Some(address) = block.address else { return };
         let area = area(block, end);
         self.offered += u64::from(area > 0);
-        self.offered_area += area;
+        self.offered_area = self.offered_area.saturating_add(area);
         if area == 0 || area < self.least_area {
             return;
         }
-        let origin = block.origin.as_ref().map(labels::shorten_shared);
-        self.kept.push(Life { block: Block { origin, ..*block }, end });
+        let [name, site] = [&block.origin.name, &block.origin.site]
+            .map(|it| it.as_ref().map(labels::shorten_shared));
+        let block = Block { origin: Origin { name, site }, ..*block };
+        self.kept.push(Life { block, address, end, was_freed });
         if self.kept.len() == 2 * MAX_BLOCKS {
             self.least_area = self.kept.select_nth_unstable_by_key(MAX_BLOCKS - 1, rank).1.area();
             self.kept.truncate(MAX_BLOCKS);

@@ -5,15 +5,55 @@ use super::{
     labels::{MAX_LABEL_BYTES, MAX_LABELS},
     sample::MAX_BLOCKS,
 };
+use crate::trace::{
+    Recorded,
+    replayer::Placement,
+    step::{Call, Kind, Origin, Phase, Place, Step},
+};
 use serde_json::{Value, json};
 use std::{collections::BTreeMap, sync::Arc};
 
 const RESERVED: &[Option<usize>] = &[Some(0)];
 
-fn started() -> Timeline {
+fn with_models(names: &[&str]) -> Timeline {
     let mut timeline = Timeline::new();
-    timeline.start(&["ours"]);
+    timeline.start(None, &Recorded::default(), names.iter().copied());
     timeline
+}
+
+fn started() -> Timeline {
+    with_models(&[])
+}
+
+/// `reserved` has our pool's bytes, and then each model's.
+fn follow(
+    timeline: &mut Timeline,
+    slot: usize,
+    call: Call,
+    address: u64,
+    origin: Origin,
+    reserved: &[Option<usize>],
+) {
+    let (place, phase) = (Place::default(), Phase::Recorded);
+    let step = Step { line: 1, slot, call, place, phase, origin, recorded_bytes: None };
+    let placement = reserved[0].map(|reserved_bytes| Placement { address, reserved_bytes });
+    timeline.follow(&step, placement, reserved[1..].iter().copied());
+}
+
+fn allocate(
+    timeline: &mut Timeline,
+    slot: usize,
+    address: u64,
+    size: usize,
+    label: Option<&Arc<str>>,
+    reserved: &[Option<usize>],
+) {
+    let origin = Origin { name: label.cloned(), site: None };
+    follow(timeline, slot, Call::Allocate { size, kind: Kind::Plain }, address, origin, reserved);
+}
+
+fn free(timeline: &mut Timeline, slot: usize, reserved: &[Option<usize>]) {
+    follow(timeline, slot, Call::Free, 0, Origin::default(), reserved);
 }
 
 fn figures(timeline: &Timeline) -> Value {
@@ -44,11 +84,11 @@ fn the_peak_is_what_a_copy_at_each_new_peak_would_hold() {
         for event in 0..300 {
             let slot = random.usize(..20);
             if live.remove(&slot).is_some() {
-                timeline.free(slot, RESERVED);
+                free(&mut timeline, slot, RESERVED);
                 continue;
             }
             let (label, size) = (event.to_string(), random.usize(..4));
-            timeline.allocate(slot, 0, size, Some(&label.as_str().into()), RESERVED);
+            allocate(&mut timeline, slot, 0, size, Some(&label.as_str().into()), RESERVED);
             live.insert(slot, (label, size));
             let bytes = live.values().map(|(_, size)| size).sum();
             if bytes > peak {
@@ -70,8 +110,8 @@ fn thinning_keeps_a_spike_of_one_event() {
     let mut timeline = started();
     for round in 0..3 * MAX_POINTS {
         let size = if round == 1001 { 999 } else { 1 };
-        timeline.allocate(0, 0, size, None, &[Some(2 * size)]);
-        timeline.free(0, RESERVED);
+        allocate(&mut timeline, 0, 0, size, None, &[Some(2 * size)]);
+        free(&mut timeline, 0, RESERVED);
     }
     let curves = &timeline.curves;
     assert!(curves.live.len() <= MAX_POINTS);
@@ -82,33 +122,32 @@ fn thinning_keeps_a_spike_of_one_event() {
 
 #[test]
 fn a_model_ends_where_it_ran_out_of_memory() {
-    let mut timeline = Timeline::new();
-    timeline.start(&["ours", "other"]);
-    timeline.allocate(0, 0, 1, None, &[Some(8), Some(4)]);
-    timeline.allocate(1, 1, 1, None, &[Some(9), None]);
-    timeline.free(1, &[Some(2), None]);
+    let mut timeline = with_models(&["other"]);
+    allocate(&mut timeline, 0, 0, 1, None, &[Some(8), Some(4)]);
+    allocate(&mut timeline, 1, 1, 1, None, &[Some(9), None]);
+    free(&mut timeline, 1, &[Some(2), None]);
     let expected = json!([
-        { "name": "ours", "steps": [8, 1, -7], "failedAt": null },
-        { "name": "other", "steps": [4], "failedAt": 1 },
+        { "name": "device-buddy", "role": "pool", "steps": [8, 1, -7], "failedAt": null },
+        { "name": "other", "role": "model", "steps": [4], "failedAt": 1 },
     ]);
     assert_eq!(figures(&timeline)["series"], expected);
 }
 
 #[test]
-fn wide_gaps_are_closed_and_live_and_empty_blocks_are_counted() {
+fn wide_gaps_are_closed_and_live_blocks_are_drawn_but_have_no_lifetime() {
     let mut timeline = started();
-    timeline.allocate(0, u64::MAX - 4095, 4096, None, RESERVED);
-    timeline.allocate(1, 0x1000, 4000, None, RESERVED);
-    timeline.allocate(2, 0x2000, 4096, None, RESERVED);
-    timeline.allocate(3, 0, 0, None, RESERVED);
-    timeline.free(1, RESERVED);
+    allocate(&mut timeline, 0, u64::MAX - 4095, 4096, None, RESERVED);
+    allocate(&mut timeline, 1, 0x1000, 4000, None, RESERVED);
+    allocate(&mut timeline, 2, 0x2000, 4096, None, RESERVED);
+    allocate(&mut timeline, 3, 0, 0, None, RESERVED);
+    free(&mut timeline, 1, RESERVED);
     let data = figures(&timeline);
     let ranges = json!([
-        ["1000", [1, 3, 0, 4000, -1, 2, 3, 4096, 4096, -1]],
-        ["fffffffffffff000", [0, 5, 0, 4096, -1]],
+        ["1000", [1, 3, 0, 4000, -1, -1, 2, 0, 4096, 4096, -1, -1]],
+        ["fffffffffffff000", [0, 0, 0, 4096, -1, -1]],
     ]);
     assert_eq!(data["map"], json!({ "ranges": ranges, "leftOut": 0, "drawnShare": 1.0 }));
-    assert_eq!(data["census"], json!([[0, 2, 1], [12, 2, 1], [13, 2, 1], [13, 3, 1]]));
+    assert_eq!(data["histogram"], json!([[12, 2, 1]]));
 }
 
 #[test]
@@ -117,13 +156,13 @@ fn the_map_keeps_the_largest_blocks_and_lets_go_of_the_rest() {
     let blocks = 3 * MAX_BLOCKS;
     for index in 0..blocks {
         // Every size once, shuffled by a multiplier that shares no factor with their number.
-        timeline.allocate(0, 0, 1 + index * 7919 % blocks, Some(&label), RESERVED);
-        timeline.free(0, RESERVED);
+        allocate(&mut timeline, 0, 0, 1 + index * 7919 % blocks, Some(&label), RESERVED);
+        free(&mut timeline, 0, RESERVED);
     }
     assert!(Arc::strong_count(&label) <= 2 * MAX_BLOCKS + 2);
     let map = &figures(&timeline)["map"];
     assert_eq!(map["leftOut"], blocks - MAX_BLOCKS);
-    let sizes = list(&map["ranges"][0][1]).chunks(5).map(|block| block[3].as_u64().unwrap());
+    let sizes = list(&map["ranges"][0][1]).chunks(6).map(|block| block[3].as_u64().unwrap());
     assert_eq!(sizes.min(), Some((blocks - MAX_BLOCKS + 1) as u64));
 }
 
@@ -131,7 +170,7 @@ fn the_map_keeps_the_largest_blocks_and_lets_go_of_the_rest() {
 fn hostile_text_cannot_leave_the_data() {
     let hostile = "</script><!--<script>\"\\\u{2028}\0&amp;";
     let mut timeline = started();
-    timeline.allocate(0, 0, 1, Some(&hostile.into()), RESERVED);
+    allocate(&mut timeline, 0, 0, 1, Some(&hostile.into()), RESERVED);
     let page = page(&timeline, hostile);
     assert_eq!((page.matches("</script").count(), page.matches("<!--").count()), (2, 0));
     let data = embedded(&page);
@@ -140,15 +179,14 @@ fn hostile_text_cannot_leave_the_data() {
 
 #[test]
 fn the_page_stays_small_with_the_wordiest_of_traces() {
-    let mut timeline = Timeline::new();
-    timeline.start(&["ours", "a", "b", "c"]);
+    let mut timeline = with_models(&["a", "b", "c"]);
     let mut random = fastrand::Rng::with_seed(1);
     let (blocks, size) = (4 * MAX_POINTS, u32::MAX as usize);
     let filler = "<é\u{1}".repeat(MAX_LABEL_BYTES / 3);
     for slot in 0..blocks {
         let reserved = [(); 4].map(|()| Some(random.usize(..)));
         let label = format!("{slot}{filler}").into();
-        timeline.allocate(slot, random.u64(..), size, Some(&label), &reserved);
+        allocate(&mut timeline, slot, random.u64(..), size, Some(&label), &reserved);
     }
     let page = page(&timeline, &"<".repeat(1 << 20));
     assert!(page.len() < 5_000_000, "{} bytes", page.len());

@@ -1,6 +1,6 @@
 //! The latest events of a pool, with its state before the first of them and after the last.
 
-use crate::{block::Site, sync::Mutex};
+use crate::{block::Site, sync::Mutex, trace::details::Details};
 use backtrace::Backtrace;
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -20,6 +20,7 @@ pub struct Allocated {
     pub label: Mutex<Option<Arc<str>>>,
     pub site: Site,
     pub backtrace: Option<Backtrace>,
+    pub details: Details,
 }
 
 impl Allocated {
@@ -43,10 +44,15 @@ impl Segment {
 }
 
 #[derive(Clone)]
-pub enum Happening {
+pub enum Change {
     Allocate(Arc<Allocated>),
     Free(Arc<Allocated>),
-    Failure { size: usize, device_free: usize },
+    Failure {
+        size: usize,
+        device_free: usize,
+    },
+    /// The release of a graph pool or, at the start of an export, the bytes that it keeps.
+    GraphPool(Details),
     Take(Segment),
     Return(Segment),
 }
@@ -56,13 +62,13 @@ pub struct Entry {
     /// Since the Unix epoch.
     pub time: Duration,
     pub thread: u64,
-    pub happening: Happening,
+    pub change: Change,
 }
 
 impl Entry {
-    pub fn now(happening: Happening) -> Self {
+    pub fn now(change: Change) -> Self {
         let (time, thread) = time_and_thread();
-        Self { time, thread, happening }
+        Self { time, thread, change }
     }
 }
 
@@ -73,23 +79,35 @@ pub fn time_and_thread() -> (Duration, u64) {
     (UNIX_EPOCH.elapsed().unwrap_or_default(), NUMBER.try_with(|number| *number).unwrap_or(0))
 }
 
-/// Both by address.
+/// Blocks and segments are by address.
 #[derive(Default)]
 pub struct Layout {
     pub live: BTreeMap<u64, Arc<Allocated>>,
     /// Pages of a range that touch are one segment.
     segments: BTreeMap<u64, Segment>,
+    /// The least that each graph pool keeps of what it has freed, by its number.
+    kept: BTreeMap<u64, usize>,
 }
 
 impl Layout {
-    fn apply(&mut self, happening: &Happening) {
-        match *happening {
-            Happening::Allocate(ref block) => {
-                _ = self.live.insert(block.address, Arc::clone(block))
+    fn apply(&mut self, change: &Change) {
+        match *change {
+            Change::Allocate(ref block) => {
+                self.live.insert(block.address, Arc::clone(block));
+                if block.details.graph_pool != 0 {
+                    let kept = self.kept.entry(block.details.graph_pool).or_default();
+                    *kept = kept.saturating_sub(block.size);
+                }
             }
-            Happening::Free(ref block) => _ = self.live.remove(&block.address),
-            Happening::Failure { .. } => {}
-            Happening::Take(mut new) => {
+            Change::Free(ref block) => {
+                self.live.remove(&block.address);
+                if let Some(kept) = self.kept.get_mut(&block.details.graph_pool) {
+                    *kept += block.size;
+                }
+            }
+            Change::GraphPool(Details { graph_pool, .. }) => _ = self.kept.remove(&graph_pool),
+            Change::Failure { .. } => {}
+            Change::Take(mut new) => {
                 let joins = |other: &Segment| new.is_range && other.is_range;
                 let right = self.segments.get(&new.end()).copied().filter(joins);
                 let left = self.around(new.address.wrapping_sub(1)).filter(joins);
@@ -100,7 +118,7 @@ impl Layout {
                 }
                 self.segments.insert(new.address, new);
             }
-            Happening::Return(gone) => {
+            Change::Return(gone) => {
                 let Some(whole) = self.around(gone.address) else { return };
                 self.segments.remove(&whole.address);
                 for (address, end) in [(whole.address, gone.address), (gone.end(), whole.end())] {
@@ -113,6 +131,13 @@ impl Layout {
                 }
             }
         }
+    }
+
+    /// What an export must say after its live blocks, so that graph pools keep their memory in a replay.
+    pub fn graph_pools(&self) -> impl Iterator<Item = Change> {
+        self.kept.iter().filter(|&(_, &kept)| kept > 0).map(|(&graph_pool, &kept)| {
+            Change::GraphPool(Details { graph_pool, kept: Some(kept), ..Details::default() })
+        })
     }
 
     fn around(&self, address: u64) -> Option<Segment> {
@@ -156,17 +181,29 @@ impl History {
     /// An allocation for each buffer that is live now.
     pub fn live_entries(&self) -> impl Iterator<Item = Entry> {
         let (time, thread) = time_and_thread();
-        let happenings = self.now.live.values().cloned().map(Happening::Allocate);
-        happenings.map(move |happening| Entry { time, thread, happening })
+        let changes =
+            self.now.live.values().cloned().map(Change::Allocate).chain(self.now.graph_pools());
+        changes.map(move |change| Entry { time, thread, change })
+    }
+
+    /// The graph pools before the ring, as entries that come just before its first.
+    pub fn earlier_graph_pools(&self) -> impl Iterator<Item = Entry> {
+        let (time, thread) = self.start();
+        self.before.graph_pools().map(move |change| Entry { time, thread, change })
+    }
+
+    /// The time and the thread of the ring's first entry.
+    pub fn start(&self) -> (Duration, u64) {
+        self.ring.front().map_or((Duration::ZERO, 0), |it| (it.time, it.thread))
     }
 
     pub fn push(&mut self, entry: Entry) {
-        self.now.apply(&entry.happening);
+        self.now.apply(&entry.change);
         self.ring.push_back(entry);
         if self.ring.len() > self.capacity
             && let Some(oldest) = self.ring.pop_front()
         {
-            self.before.apply(&oldest.happening);
+            self.before.apply(&oldest.change);
         }
     }
 }

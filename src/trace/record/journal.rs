@@ -90,7 +90,7 @@ impl Journal {
 #[cfg(all(test, not(any(loom, miri))))]
 mod tests {
     use super::*;
-    use crate::trace::record::{Entry, Happening};
+    use crate::trace::record::{Change, Entry};
     use std::{env, fs, process, time::Duration};
 
     #[test]
@@ -99,13 +99,13 @@ mod tests {
         let mut history = History { capacity: 10, ..History::default() };
         let mut journal = Journal::create(&path, &history, true).unwrap();
         for size in 1..100 {
-            let happening = Happening::Failure { size, device_free: 0 };
-            let entry = Entry { time: Duration::ZERO, thread: 1, happening };
+            let change = Change::Failure { size, device_free: 0 };
+            let entry = Entry { time: Duration::ZERO, thread: 1, change };
             journal.append(&history, |rows| log::write_entry(rows, &entry)).unwrap();
             history.push(entry);
             let log = fs::read_to_string(journal.name().unwrap()).unwrap();
             assert!((size.min(10)..=20).contains(&(log.lines().count() - 1)));
-            assert!(log.ends_with(&format!(",{size},0x0,,,\n")));
+            assert!(log.ends_with(&format!(",{size},0x0,,,,\n")));
         }
         journal.file.remove();
     }

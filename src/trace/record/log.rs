@@ -1,8 +1,10 @@
-//! Recorded events as the rows of an RMM log, with three more columns.
+//! Recorded events as the rows of an RMM log, with four more columns.
 
-use super::{Allocated, Entry, Happening, History, frames_of, history::time_and_thread};
+use super::{Allocated, Change, Entry, History, frames_of, history::time_and_thread};
 use crate::trace::{
-    Action, relabels,
+    Action,
+    details::Details,
+    relabels,
     writer::{HEADER, Row},
 };
 use std::{
@@ -14,19 +16,24 @@ use std::{
 const MAX_CELL_CHARS: usize = 4096;
 
 pub fn write_header(output: &mut impl Write) -> io::Result<()> {
-    writeln!(output, "{HEADER},Label,Site,Backtrace")
+    writeln!(output, "{HEADER},Label,Site,Backtrace,Details")
 }
 
 pub fn write_entry(output: &mut impl Write, entry: &Entry) -> io::Result<()> {
     let Entry { time, thread, .. } = *entry;
-    match &entry.happening {
-        Happening::Allocate(block) => write_allocation(output, time, thread, block),
-        Happening::Free(block) => write_free(output, time, thread, block, ""),
-        &Happening::Failure { size, .. } => {
+    match &entry.change {
+        Change::Allocate(block) => write_allocation(output, time, thread, block, false),
+        Change::Free(block) => write_free(output, time, thread, block, ""),
+        &Change::Failure { size, .. } => {
             let action = Action::AllocateFailure;
-            writeln!(output, "{},,,", Row { thread, time, action, pointer: 0, size, stream: 0 })
+            writeln!(output, "{},,,,", Row { thread, time, action, pointer: 0, size, stream: 0 })
         }
-        Happening::Take(_) | Happening::Return(_) => Ok(()),
+        // To other readers, this frees the null pointer.
+        Change::GraphPool(details) => {
+            let row = Row { thread, time, action: Action::Free, pointer: 0, size: 0, stream: 0 };
+            writeln!(output, "{row},,,,{details}")
+        }
+        Change::Take(_) | Change::Return(_) => Ok(()),
     }
 }
 
@@ -34,20 +41,20 @@ pub fn write_entry(output: &mut impl Write, entry: &Entry) -> io::Result<()> {
 pub fn write_relabel(output: &mut impl Write, block: &Allocated) -> io::Result<()> {
     let (time, thread) = time_and_thread();
     write_free(output, time, thread, block, relabels::MARK)?;
-    write_allocation(output, time, thread, block)
+    write_allocation(output, time, thread, block, false)
 }
 
 /// Begins with what was live before the ring, so that the log is whole.
 pub fn write_history(history: &History, output: impl Write) -> io::Result<()> {
     let output = &mut BufWriter::new(output);
     write_header(output)?;
-    let (time, thread) =
-        history.ring.front().map_or((Duration::ZERO, 0), |it| (it.time, it.thread));
+    let (time, thread) = history.start();
     history
         .before
         .live
         .values()
-        .try_for_each(|block| write_allocation(output, time, thread, block))?;
+        .try_for_each(|block| write_allocation(output, time, thread, block, true))?;
+    history.earlier_graph_pools().try_for_each(|entry| write_entry(output, &entry))?;
     history.ring.iter().try_for_each(|entry| write_entry(output, entry))?;
     output.flush()
 }
@@ -61,7 +68,7 @@ fn write_free(
 ) -> io::Result<()> {
     let Allocated { address: pointer, size, stream, .. } = *block;
     let row = Row { thread, time, action: Action::Free, pointer, size, stream };
-    writeln!(output, "{row},,{site},")
+    writeln!(output, "{row},,{site},,")
 }
 
 fn write_allocation(
@@ -69,6 +76,7 @@ fn write_allocation(
     time: Duration,
     thread: u64,
     block: &Allocated,
+    was_live_before: bool,
 ) -> io::Result<()> {
     let Allocated { address: pointer, size, stream, site, .. } = *block;
     let frames = frames_of(block).into_iter().skip(1);
@@ -77,7 +85,7 @@ fn write_allocation(
     let texts = [block.label().as_deref().unwrap_or(""), &site.to_string(), &backtrace.join(" < ")]
         .map(cell);
     let row = Row { thread, time, action: Action::Allocate, pointer, size, stream };
-    writeln!(output, "{row},{}", texts.join(","))
+    writeln!(output, "{row},{},{}", texts.join(","), Details { was_live_before, ..block.details })
 }
 
 /// Keeps text on one line and in one cell, and keeps a spreadsheet from taking it for a formula.

@@ -16,5 +16,5 @@ mod saving;
 
 pub(crate) use environment::observer_from_environment;
 pub(super) use frames::{Frame, frames_of};
-pub(super) use history::{Allocated, Entry, Happening, History, Segment};
+pub(super) use history::{Allocated, Change, Entry, History, Segment};
 pub use recorder::Recorder;

@@ -1,12 +1,13 @@
 //! One pool's connection to a recorder.
 
-use super::{Allocated, Happening, Recorder, Segment};
+use super::{Allocated, Change, Recorder, Segment};
 use crate::{
     pool::{BufferKind, Observer, PoolEvent},
     sync::Mutex,
+    trace::{RecordedBackend, details::Details},
 };
 use backtrace::Backtrace;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, atomic::Ordering::Relaxed};
 
 /// Above every real address, and low enough that no block's end overflows.
 const SPACE_SHIFT: u32 = 53;
@@ -16,6 +17,9 @@ pub struct PoolObserver {
     recorder: Recorder,
     /// Keeps its addresses apart from those of the recorder's other pools. `None` if they are unique.
     space: Option<u64>,
+    /// Likewise keeps the numbers of its graph pools apart.
+    number: u64,
+    backend: OnceLock<RecordedBackend>,
 }
 
 impl PoolObserver {
@@ -23,7 +27,8 @@ impl PoolObserver {
         let mut taken = recorder.0.address_spaces.lock();
         let space = (0..SPACES).find(|&space| !has_unique_addresses && taken.insert(space));
         drop(taken);
-        Self { recorder, space }
+        let number = recorder.0.pools.fetch_add(1, Relaxed);
+        Self { recorder, space, number, backend: OnceLock::new() }
     }
 }
 
@@ -44,17 +49,45 @@ impl Observer for PoolObserver {
         let segment =
             |address, size, is_range| Segment { address: recorded(address), size, is_range };
         match event {
-            PoolEvent::Opened { .. } | PoolEvent::GraphPoolReleased { .. } => {}
+            PoolEvent::Opened { backend, has_range_growth } => {
+                let (alignment, granularity) = (backend.alignment, backend.granularity);
+                let page = backend.ranges.map(|ranges| ranges.page);
+                _ = self.backend.set(RecordedBackend {
+                    alignment,
+                    granularity,
+                    page,
+                    has_range_growth,
+                });
+            }
+            PoolEvent::GraphPoolReleased { graph_pool } => {
+                let graph_pool = graph_pool | self.number << 32;
+                recording.add(Change::GraphPool(Details {
+                    graph_pool,
+                    is_release: true,
+                    ..Details::default()
+                }));
+            }
             PoolEvent::Allocated { address, size, stream, label, site, kind } => {
-                if let (BufferKind::Growable { .. }, Some(block)) = (kind, live(address)) {
-                    recording.add(Happening::Free(block));
+                let mut details =
+                    Details { backend: self.backend.get().copied(), ..Details::default() };
+                match kind {
+                    BufferKind::Plain => {}
+                    BufferKind::InGraphPool(graph_pool) => {
+                        details.graph_pool = graph_pool | self.number << 32
+                    }
+                    // Other readers know no resize, so the old size is written as a free.
+                    BufferKind::Growable { capacity } => {
+                        let old = live(address);
+                        (details.capacity, details.is_resized) = (Some(capacity), old.is_some());
+                        old.into_iter().for_each(|old| recording.add(Change::Free(old)));
+                    }
                 }
-                if size == 0 {
-                    return;
+                if size > 0 {
+                    let (address, label) = (recorded(address), Mutex::new(label.cloned()));
+                    let block =
+                        Allocated { address, size, stream, label, site, backtrace, details };
+                    recording.add(Change::Allocate(Arc::new(block)));
                 }
-                let (address, label) = (recorded(address), Mutex::new(label.cloned()));
-                let block = Allocated { address, size, stream, label, site, backtrace };
-                recording.add(Happening::Allocate(Arc::new(block)));
             }
             PoolEvent::Labelled { address, label } => {
                 if let Some(block) = live(address) {
@@ -63,17 +96,17 @@ impl Observer for PoolObserver {
             }
             PoolEvent::Freed { address } => {
                 if let Some(block) = live(address) {
-                    recording.add(Happening::Free(block));
+                    recording.add(Change::Free(block));
                 }
             }
             PoolEvent::Refused { size, device_free } => {
-                recording.add(Happening::Failure { size, device_free: device_free.unwrap_or(0) });
+                recording.add(Change::Failure { size, device_free: device_free.unwrap_or(0) });
             }
             PoolEvent::Took { address, size, is_range } => {
-                recording.add(Happening::Take(segment(address, size, is_range)));
+                recording.add(Change::Take(segment(address, size, is_range)));
             }
             PoolEvent::Returned { address, size, is_range } => {
-                recording.add(Happening::Return(segment(address, size, is_range)));
+                recording.add(Change::Return(segment(address, size, is_range)));
             }
             PoolEvent::Closed => recording.close(),
         }

@@ -9,7 +9,7 @@ use std::{
     path::{Path, PathBuf},
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
 };
 
@@ -38,6 +38,8 @@ pub(super) struct Shared {
     pub recording: Mutex<Recording>,
     /// Those that its pools have taken.
     pub address_spaces: Mutex<BTreeSet<u64>>,
+    /// How many pools it has had.
+    pub pools: AtomicU64,
 }
 
 impl Recorder {
@@ -46,6 +48,7 @@ impl Recorder {
             takes_backtraces: false.into(),
             recording: Mutex::new(recording),
             address_spaces: Mutex::default(),
+            pools: 0.into(),
         }))
     }
 

@@ -1,7 +1,7 @@
 //! A recorder's events, and the files that they go to.
 
 use super::{
-    Allocated, Entry, Happening, History, failure_dump::FailureDump, journal::Journal, log, saving,
+    Allocated, Change, Entry, History, failure_dump::FailureDump, journal::Journal, log, saving,
 };
 use std::{
     collections::BTreeSet,
@@ -70,9 +70,9 @@ impl Recording {
         self.error.take()
     }
 
-    pub fn add(&mut self, happening: Happening) {
-        let is_refusal = matches!(happening, Happening::Failure { .. });
-        let entry = Entry::now(happening);
+    pub fn add(&mut self, change: Change) {
+        let is_refusal = matches!(change, Change::Failure { .. });
+        let entry = Entry::now(change);
         self.on_journal(|journal, history| {
             journal.append(history, |rows| log::write_entry(rows, &entry))
         });

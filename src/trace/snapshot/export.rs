@@ -1,7 +1,10 @@
 //! A recording as a snapshot of one device. The entries end at the state that the segments show.
 
 use super::{origin::OriginWriter, pickler::Pickler};
-use crate::trace::record::{Allocated, Entry, Happening, History, Segment};
+use crate::trace::{
+    details,
+    record::{Allocated, Change, Entry, History, Segment},
+};
 use std::io::{self, Write};
 
 pub fn write_snapshot(history: &History, output: impl Write) -> io::Result<()> {
@@ -12,15 +15,18 @@ pub fn write_snapshot(history: &History, output: impl Write) -> io::Result<()> {
                 write_segment(out, segment, &live, &mut origins)
             })?;
             // PyTorch tells the owner's letting go from the block's becoming free. Here they are one.
-            let entries = history.ring.iter().flat_map(|entry| {
-                let actions: &[&str] = match entry.happening {
-                    Happening::Allocate(_) => &["alloc"],
-                    Happening::Free(_) => &["free_requested", "free_completed"],
-                    Happening::Failure { .. } => &["oom"],
-                    Happening::Take(Segment { is_range: true, .. }) => &["segment_map"],
-                    Happening::Take(_) => &["segment_alloc"],
-                    Happening::Return(Segment { is_range: true, .. }) => &["segment_unmap"],
-                    Happening::Return(_) => &["segment_free"],
+            let earlier = Vec::from_iter(history.earlier_graph_pools());
+            let entries = earlier.iter().chain(&history.ring).flat_map(|entry| {
+                let actions: &[&str] = match entry.change {
+                    Change::Allocate(_) => &["alloc"],
+                    Change::Free(_) => &["free_requested", "free_completed"],
+                    Change::Failure { .. } => &["oom"],
+                    // The viewer takes it for a marker.
+                    Change::GraphPool(_) => &["snapshot"],
+                    Change::Take(Segment { is_range: true, .. }) => &["segment_map"],
+                    Change::Take(_) => &["segment_alloc"],
+                    Change::Return(Segment { is_range: true, .. }) => &["segment_unmap"],
+                    Change::Return(_) => &["segment_free"],
                 };
                 actions.iter().map(move |&action| (action, entry))
             });
@@ -42,17 +48,22 @@ fn write_entry(
     out.dict(|out| {
         out.key("action")?.text(action)?;
         out.key("time_us")?.number(entry.time.as_micros() as u64)?;
-        let (size, stream, block) = match &entry.happening {
-            Happening::Allocate(block) | Happening::Free(block) => {
+        let (size, stream, block) = match &entry.change {
+            Change::Allocate(block) | Change::Free(block) => {
                 out.key("addr")?.number(block.address)?;
                 (block.size, block.stream, Some(&**block))
             }
-            Happening::Failure { size, device_free } => {
+            Change::Failure { size, device_free } => {
                 out.key("device_free")?.number(*device_free as u64)?;
                 (*size, 0, None)
             }
+            Change::GraphPool(details) => {
+                out.key("addr")?.number(0)?;
+                out.key(details::KEY)?.text(&details.to_string())?;
+                (0, 0, None)
+            }
             // The streams of a pool share its memory.
-            Happening::Take(segment) | Happening::Return(segment) => {
+            Change::Take(segment) | Change::Return(segment) => {
                 out.key("addr")?.number(segment.address)?;
                 (segment.size, 0, None)
             }

@@ -1,7 +1,10 @@
-//! A block's label and frames, as keys of a snapshot's record.
+//! A block's label, details and frames, as keys of a snapshot's record.
 
 use super::pickler::{Pickler, Stored};
-use crate::trace::record::{Allocated, Frame, frames_of};
+use crate::trace::{
+    details,
+    record::{Allocated, Frame, frames_of},
+};
 use hashbrown::HashMap;
 use std::io::{self, Write};
 
@@ -21,6 +24,9 @@ impl OriginWriter {
     ) -> io::Result<()> {
         if let Some(label) = block.and_then(Allocated::label) {
             out.key("user_metadata")?.text(&label)?;
+        }
+        if let Some(block) = block {
+            out.key(details::KEY)?.text(&block.details.to_string())?;
         }
         out.key("frames")?;
         let traced = block.filter(|it| it.backtrace.is_some()).map(std::ptr::from_ref);

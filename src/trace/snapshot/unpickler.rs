@@ -1,21 +1,16 @@
 //! Reading a pickle of plain values. There is nothing in here that could run code.
 
 use super::{
+    limits::{MAX_DEPTH, MAX_HELD_BYTES, MAX_TEXT_BYTES, OVERHEAD, unreadable, within},
     opcodes::*,
     values::{Container, Value, Values},
 };
 use crate::trace::SnapshotFault as Fault;
-use std::io::{self, BufRead, ErrorKind, Read};
+use std::io::{BufRead, Read};
 
-const MAX_DEPTH: usize = 64;
-const MAX_TEXT_BYTES: usize = 16 << 20;
 /// Values that wait to be put in a container. Python writes them a thousand at a time.
 const MAX_STACK: usize = 1 << 24;
 const MAX_OPCODES: usize = 1 << 28;
-/// One byte of a pickle can take dozens in memory.
-const MAX_HELD_BYTES: usize = u32::MAX as usize;
-/// What the heap takes for each allocation, roughly.
-const OVERHEAD: usize = 16;
 
 struct Unpickler<R> {
     input: R,
@@ -59,17 +54,6 @@ fn unpickle_within(
     }
 }
 
-fn within(count: usize, most: usize, what: &'static str) -> Result<(), Fault> {
-    if count <= most { Ok(()) } else { Err(Fault::PastLimit { what, most }) }
-}
-
-fn unreadable(error: io::Error) -> Fault {
-    match error.kind() {
-        ErrorKind::UnexpectedEof => Fault::CutOff,
-        _ => Fault::Io(error),
-    }
-}
-
 impl<R: BufRead> Unpickler<R> {
     fn read(&mut self, bytes: &mut [u8]) -> Result<(), Fault> {
         self.offset += bytes.len() as u64;
@@ -89,7 +73,9 @@ impl<R: BufRead> Unpickler<R> {
         within(self.opcodes, MAX_OPCODES, "opcodes")?;
         let value = match self.unsigned::<1>()? as u8 {
             STOP => return self.end().and_then(|()| self.top()).map(Some),
-            NONE | NEWTRUE | NEWFALSE => Value::Other,
+            NONE => Value::Other,
+            NEWFALSE => Value::Small(0),
+            NEWTRUE => Value::Small(1),
             BINFLOAT => self.unsigned::<8>().map(|_| Value::Other)?,
             BININT1 => Value::Small(self.unsigned::<1>()? as u32),
             BININT2 => Value::Small(self.unsigned::<2>()? as u32),

@@ -1,10 +1,10 @@
-//! The values of a pickle. Containers are named by number, so they can be shared or circular, and
+//! The values of a pickle or of JSON. Containers are named by number, so they can be shared or circular, and
 //! dropping them takes no recursion.
 
 /// Eight bytes, since a snapshot has dozens for each event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Value {
-    /// None, a truth value, a float, or an integer that is negative or past 64 bits.
+    /// None, a float, or an integer that is negative or past 64 bits. Truth values are 0 and 1.
     Other,
     Small(u32),
     Large(u32),
@@ -39,6 +39,18 @@ impl Values {
     pub fn text(&self, value: Value) -> Option<&str> {
         let Value::Text(at) = value else { return None };
         Some(&self.texts[at as usize])
+    }
+
+    pub fn number_at(&self, dict: Value, key: &str) -> Option<u64> {
+        self.number(self.get(dict, key))
+    }
+
+    pub fn text_at(&self, dict: Value, key: &str) -> Option<&str> {
+        self.text(self.get(dict, key))
+    }
+
+    pub fn list_at(&self, dict: Value, key: &str) -> &[Value] {
+        self.list(self.get(dict, key))
     }
 
     /// Empty if it is no list.

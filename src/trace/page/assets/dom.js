@@ -22,6 +22,14 @@ export function element(tag, className, ...children) {
 }
 
 /**
+ * Text that wraps after the separators of a path or a name, before it does within a word.
+ * @param {string} text
+ */
+export function breakable(text) {
+  return text.split(/(?<=[/\\_]|::)/).flatMap((part) => [part, element("wbr", "")]);
+}
+
+/**
  * @param {string} colourName
  * @param {"box" | "solid" | "dashed"} shape
  */

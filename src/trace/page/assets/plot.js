@@ -17,6 +17,8 @@ export class Plot {
   ys = [0, 1];
   /** The part of the canvas inside the axes. @type {Box} */
   frame = { left: 0, top: 0, right: 1, bottom: 1 };
+  /** Shows the keyboard's cursor again, after the chart has been drawn or has moved. */
+  showCursor = () => {};
   #isDue = false;
   #marker = element("div", "marker");
 
@@ -32,6 +34,7 @@ export class Plot {
     this.draw = draw;
     this.margins = margins;
     this.host = byId(id);
+    this.#marker.hidden = true;
     this.host.append(canvas, this.#marker);
 
     /** @param {PointerEvent} event */
@@ -40,22 +43,35 @@ export class Plot {
       const { left, top, right, bottom } = this.frame;
       const isInside = x >= left && x < right && y >= top && y < bottom;
       const found = isInside ? hit(this, x, y) : null;
-      if (!found) return this.endHover();
-      this.place(this.#marker, found.box);
-      showTooltip(found, event);
+      this.point(found, event);
     };
     this.host.addEventListener("pointerdown", hover);
     this.host.addEventListener("pointermove", (event) => event.buttons || hover(event));
     // A finger leaves as soon as it has tapped.
     this.host.addEventListener("pointerleave", (e) => e.pointerType === "touch" || this.endHover());
-    addEventListener("scroll", () => this.endHover());
+    addEventListener("scroll", () => {
+      this.endHover();
+      this.showCursor();
+    });
     new ResizeObserver(() => this.redraw()).observe(this.host);
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.redraw());
   }
 
+  /**
+   * Marks what was found, and shows its tooltip.
+   * @param {Hit} found
+   * @param {{clientX: number, clientY: number}} pointer
+   */
+  point(found, pointer) {
+    if (!found) return this.endHover();
+    this.place(this.#marker, found.box);
+    showTooltip(found, pointer);
+  }
+
+  /** The charts share the tooltip, so this leaves another's alone. */
   endHover() {
+    if (!this.#marker.hidden) hideTooltip();
     this.#marker.hidden = true;
-    hideTooltip();
   }
 
   /** Draws once in the next frame, however often it is asked. */
@@ -74,6 +90,7 @@ export class Plot {
       pen.font = "11px system-ui, sans-serif";
       pen.textBaseline = "middle";
       this.draw(this);
+      this.showCursor();
     });
   }
 
@@ -138,9 +155,10 @@ export class Plot {
    * @param {number} x
    * @param {number} y
    * @param {CanvasTextAlign} align
+   * @param {string} colourName
    */
-  text(text, x, y, align) {
-    this.pen.fillStyle = colour("quiet");
+  text(text, x, y, align, colourName = "quiet") {
+    this.pen.fillStyle = colour(colourName);
     this.pen.textAlign = align;
     this.pen.fillText(text, x, y);
   }
@@ -185,6 +203,34 @@ export class Plot {
     for (let y = frame.top - 3; y < frame.bottom; y += 5) pen.fillRect(Math.floor(x), y, 1, 2);
     const half = pen.measureText(name).width / 2;
     this.text(name, clamp(x, frame.left + half, frame.right - half), frame.top - 10, "center");
+  }
+
+  /**
+   * A solid line at a failure, named at the top of the canvas.
+   * @param {number} event
+   * @param {string} name
+   */
+  drawFailure(event, name) {
+    const { pen, frame } = this;
+    const x = this.x(event);
+    if (x < frame.left || x > frame.right) return;
+    pen.fillStyle = colour("alert");
+    pen.fillRect(Math.floor(x), frame.top - 3, 1.5, frame.bottom - frame.top + 3);
+    let text = name;
+    while (text.length > 2 && pen.measureText(text).width > frame.right) text = `${text.slice(0, -2)}…`;
+    const half = pen.measureText(text).width / 2;
+    this.text(text, clamp(x, half, frame.right - half), 8, "center", "alert");
+  }
+
+  /**
+   * Tints the events from `event` on.
+   * @param {number} event
+   */
+  shadeFrom(event) {
+    const { pen, frame } = this;
+    const left = clamp(this.x(event), frame.left, frame.right);
+    pen.fillStyle = colour("failed");
+    pen.fillRect(left, frame.top, frame.right - left, frame.bottom - frame.top);
   }
 }
 

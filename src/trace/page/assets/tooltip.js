@@ -1,6 +1,6 @@
 // @ts-check
-// The box that follows the pointer.
-import { byId, element } from "./dom.js";
+// The box that follows the pointer or the keyboard's cursor.
+import { breakable, byId, element } from "./dom.js";
 
 /** @typedef {{heading: string, rows: [Node | string, string][]}} Tip */
 
@@ -8,11 +8,11 @@ const tooltip = byId("tooltip");
 
 /**
  * @param {Tip} tip
- * @param {MouseEvent} pointer
+ * @param {{clientX: number, clientY: number}} pointer
  */
 export function showTooltip({ heading, rows }, { clientX, clientY }) {
   tooltip.replaceChildren(
-    element("div", "label", heading),
+    element("div", "label", ...breakable(heading)),
     ...rows.map((row) => element("div", "row", ...row.map((cell) => element("span", "", cell)))),
   );
   tooltip.hidden = false;

@@ -50,6 +50,18 @@ class Axis {
     this.show(fixed + (from - fixed) * allowed, fixed + (to - fixed) * allowed);
   }
 
+  /**
+   * Moves the view to an interval, unless some of that is in it.
+   * @param {number} low
+   * @param {number} high
+   */
+  reveal(low, high) {
+    const [from, to] = this.shown;
+    if (high > from && low < to) return;
+    const distance = low >= to ? Math.min(high - to, low - from) : Math.max(low - from, high - to);
+    this.show(from + distance, to + distance);
+  }
+
   /** @param {number} direction */
   move(direction) {
     const [from, to] = this.shown;
@@ -71,18 +83,57 @@ function showView() {
   for (const plot of zoomingPlots) plot.redraw();
 }
 
+/** @type {(() => void)[]} */
+const resetListeners = [];
+
+/** @param {() => void} listener */
+export function onReset(listener) {
+  resetListeners.push(listener);
+}
+
 function resetView() {
   timeAxis.reset();
   addressAxis.reset();
+  for (const listener of resetListeners) listener();
+}
+
+/** Undoes a zoom of either axis. */
+function zoomOut() {
+  timeAxis.scale(2);
+  addressAxis.scale(2);
+}
+
+/** @param {KeyboardEvent} event */
+export function isBrowserShortcut(event) {
+  return event.ctrlKey || event.metaKey || event.altKey;
 }
 
 export function wireZoomControls() {
   byId("earlier").onclick = () => timeAxis.move(-1);
   byId("later").onclick = () => timeAxis.move(1);
   byId("zoom-in").onclick = () => timeAxis.scale(0.5);
-  byId("zoom-out").onclick = () => timeAxis.scale(2);
+  byId("zoom-out").onclick = zoomOut;
   byId("reset").onclick = resetView;
-  addEventListener("keydown", (event) => event.key === "Escape" && resetView());
+
+  // Up and down scroll the page, unless the map has the focus.
+  const ifOnMap = (/** @type {() => void} */ action) => (document.activeElement === byId("map") ? action : undefined);
+  addEventListener("keydown", (event) => {
+    /** @type {Record<string, (() => void) | undefined>} */
+    const actions = {
+      "+": () => timeAxis.scale(0.5),
+      "=": () => timeAxis.scale(0.5),
+      "-": zoomOut,
+      ArrowLeft: () => timeAxis.move(-1),
+      ArrowRight: () => timeAxis.move(1),
+      ArrowUp: ifOnMap(() => addressAxis.move(1)),
+      ArrowDown: ifOnMap(() => addressAxis.move(-1)),
+      Escape: resetView,
+    };
+    const action = actions[event.key];
+    if (!action || event.defaultPrevented || isBrowserShortcut(event)) return;
+    event.preventDefault();
+    action();
+  });
   showView();
 }
 
@@ -94,7 +145,6 @@ export function makeZoomable(plot, upright) {
   zoomingPlots.push(plot);
   plot.host.addEventListener("dblclick", resetView);
   zoomByDragging(plot, upright);
-  zoomByKeys(plot, upright);
 
   /** @param {WheelEvent} event */
   const onWheel = (event) => {
@@ -108,31 +158,6 @@ export function makeZoomable(plot, upright) {
     upright?.scale(factor, place);
   };
   plot.host.addEventListener("wheel", onWheel, { passive: false });
-}
-
-/**
- * @param {Plot} plot
- * @param {Axis} [upright]
- */
-function zoomByKeys(plot, upright) {
-  /** @param {number} factor */
-  const scale = (factor) => [timeAxis, upright].forEach((axis) => axis?.scale(factor));
-  /** @type {Record<string, (() => void) | undefined>} */
-  const actions = {
-    "+": () => scale(0.5),
-    "=": () => scale(0.5),
-    "-": () => scale(2),
-    ArrowLeft: () => timeAxis.move(-1),
-    ArrowRight: () => timeAxis.move(1),
-    ArrowUp: upright && (() => upright.move(1)),
-    ArrowDown: upright && (() => upright.move(-1)),
-  };
-  plot.host.addEventListener("keydown", (event) => {
-    const action = actions[event.key];
-    if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
-    event.preventDefault();
-    action();
-  });
 }
 
 /**

@@ -8,31 +8,31 @@ use std::{
 
 type Job<'env> = Box<dyn FnOnce() + Send + 'env>;
 
-/// Member 0 is the calling thread. The others start when they get their first turn.
-pub struct Crew<'scope, 'env> {
+/// Worker 0 is the calling thread. The others start when they get their first turn.
+pub struct Workers<'scope, 'env> {
     scope: &'scope Scope<'scope, 'env>,
-    members: Vec<Sender<Job<'env>>>,
+    threads: Vec<Sender<Job<'env>>>,
 }
 
-impl<'scope, 'env> Crew<'scope, 'env> {
+impl<'scope, 'env> Workers<'scope, 'env> {
     pub fn new(scope: &'scope Scope<'scope, 'env>) -> Self {
-        Self { scope, members: Vec::new() }
+        Self { scope, threads: Vec::new() }
     }
 
-    /// Runs `work` on a member, and waits for it.
+    /// Runs `work` on a worker, and waits for it.
     pub fn turn<R: Send + 'env>(
         &mut self,
-        member: usize,
+        worker: usize,
         work: impl FnOnce() -> R + Send + 'env,
     ) -> io::Result<R> {
-        let Some(index) = member.checked_sub(1) else { return Ok(work()) };
-        while self.members.len() <= index {
+        let Some(index) = worker.checked_sub(1) else { return Ok(work()) };
+        while self.threads.len() <= index {
             let (sender, jobs): (_, Receiver<Job<'env>>) = channel();
             Builder::new().spawn_scoped(self.scope, || jobs.into_iter().for_each(|job| job()))?;
-            self.members.push(sender);
+            self.threads.push(sender);
         }
         let (sender, result) = channel();
-        _ = self.members[index].send(Box::new(move || _ = sender.send(work())));
+        _ = self.threads[index].send(Box::new(move || _ = sender.send(work())));
         Ok(result.recv().expect("a replay thread has panicked"))
     }
 }

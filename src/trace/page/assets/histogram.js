@@ -1,27 +1,40 @@
 // @ts-check
 // The grid of allocations by size and lifetime, with a histogram along each side.
+import { makeReadable } from "./cursor.js";
 import { data } from "./data.js";
-import { colour } from "./dom.js";
+import { byId, colour } from "./dom.js";
 import { bytes, count, counted, percent } from "./format.js";
-import { Plot } from "./plot.js";
+import { Plot, clamp } from "./plot.js";
 
 /** The length of the longest bar, in pixels. */
 const BAR = 40;
 
-export const allocations = data.census.reduce((sum, [, , blocks]) => sum + blocks, 0);
-const bySize = censusTotals(0);
-const byLifetime = censusTotals(1);
+const allocations = data.histogram.reduce((sum, [, , blocks]) => sum + blocks, 0);
+const bySize = histogramTotals(0);
+const byLifetime = histogramTotals(1);
 
-export function showCensus() {
+export function showHistogram() {
+  const leftOut = data.allocations - allocations;
+  if (leftOut > 0) {
+    const subject = `${counted(leftOut, "allocation")} ${leftOut === 1 ? "is" : "are"}`;
+    byId("histogram-caption").append(` ${subject} left out, since the recording lacks one end of the lifetime.`);
+  }
+  byId("histogram").hidden = allocations === 0;
   if (allocations === 0) return;
-  new Plot("census", drawCensus, cellAt, { left: 64, top: BAR + 8, right: BAR + 6, bottom: 36 });
+  const plot = new Plot("histogram", drawHistogram, cellAt, { left: 64, top: BAR + 8, right: BAR + 6, bottom: 36 });
+  let index = 0;
+  makeReadable(plot, {
+    step: (across, up) => (index = clamp(index + across + up, 0, data.histogram.length - 1)),
+    read: () => describeCell(plot, data.histogram[index]),
+    moveTo: (x, y) => (index = Math.max(0, cellIndexAt(plot, x, y))),
+  });
 }
 
 /** @param {0 | 1} field */
-function censusTotals(field) {
+function histogramTotals(field) {
   /** @type {Map<number, number>} */
   const totals = new Map();
-  for (const cell of data.census) totals.set(cell[field], (totals.get(cell[field]) ?? 0) + cell[2]);
+  for (const cell of data.histogram) totals.set(cell[field], (totals.get(cell[field]) ?? 0) + cell[2]);
   return totals;
 }
 
@@ -45,7 +58,7 @@ function cellBox(plot, size, lifetime) {
 }
 
 /** @param {Plot} plot */
-function drawCensus(plot) {
+function drawHistogram(plot) {
   const { pen, frame } = plot;
   plot.xs = [Math.min(...bySize.keys()), Math.max(...bySize.keys()) + 1];
   plot.ys = [Math.min(...byLifetime.keys()), Math.max(...byLifetime.keys()) + 1];
@@ -55,8 +68,8 @@ function drawCensus(plot) {
   pen.fillStyle = colour("page");
   fill(frame);
   pen.fillStyle = colour("accent");
-  const fullest = Math.max(...data.census.map(([, , blocks]) => blocks));
-  for (const [size, lifetime, blocks] of data.census) {
+  const fullest = Math.max(...data.histogram.map(([, , blocks]) => blocks));
+  for (const [size, lifetime, blocks] of data.histogram) {
     pen.globalAlpha = 0.12 + 0.88 * (Math.log1p(blocks) / Math.log1p(fullest)) ** 1.5;
     fill(cellBox(plot, size, lifetime));
   }
@@ -73,11 +86,11 @@ function drawCensus(plot) {
     const left = frame.right + 4;
     fill({ ...cellBox(plot, 0, lifetime), left, right: left + length(blocks, byLifetime) });
   }
-  drawCensusAxes(plot);
+  drawHistogramAxes(plot);
 }
 
 /** @param {Plot} plot */
-function drawCensusAxes(plot) {
+function drawHistogramAxes(plot) {
   const { frame, xs, ys } = plot;
   const sizeStride = Math.max(1, Math.ceil(56 / (plot.x(1) - plot.x(0))));
   for (let size = xs[0]; size <= xs[1]; size += sizeStride) {
@@ -95,12 +108,28 @@ function drawCensusAxes(plot) {
  * @param {Plot} plot
  * @param {number} x
  * @param {number} y
- * @returns {import("./plot.js").Hit}
+ */
+function cellIndexAt(plot, x, y) {
+  const [size, lifetime] = plot.valuesAt(x, y).map(Math.floor);
+  return data.histogram.findIndex((cell) => cell[0] === size && cell[1] === lifetime);
+}
+
+/**
+ * @param {Plot} plot
+ * @param {number} x
+ * @param {number} y
  */
 function cellAt(plot, x, y) {
-  const [size, lifetime] = plot.valuesAt(x, y).map(Math.floor);
-  const blocks = data.census.find((cell) => cell[0] === size && cell[1] === lifetime)?.[2];
-  if (!blocks) return null;
+  const cell = data.histogram[cellIndexAt(plot, x, y)];
+  return cell ? describeCell(plot, cell) : null;
+}
+
+/**
+ * @param {Plot} plot
+ * @param {[number, number, number]} cell
+ * @returns {import("./plot.js").Hit}
+ */
+function describeCell(plot, [size, lifetime, blocks]) {
   const [shortest, longest] = [classStart(lifetime), classStart(lifetime + 1) - 1];
   return {
     heading: `${counted(blocks, "allocation")} (${percent(blocks / allocations)})`,

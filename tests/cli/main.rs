@@ -2,14 +2,26 @@
 
 #![cfg(feature = "cli")]
 
-#[path = "common/command.rs"]
+#[path = "../common/command.rs"]
 mod command;
+#[path = "../common/mod.rs"]
 mod common;
+mod formats;
+mod recordings;
+mod torch;
+mod verdict;
 
 use command::{Folder, Run};
 use common::*;
 use serde_json::json;
 use std::{fs, process::Command};
+
+const GIB: usize = 1 << 30;
+
+#[track_caller]
+fn assert_says(text: &str, parts: &[&str]) {
+    parts.iter().for_each(|part| assert!(text.contains(part), "no {part:?} in:\n{text}"));
+}
 
 impl Folder {
     /// Empty but for `small.csv`.
@@ -26,6 +38,14 @@ impl Folder {
     fn replay(&self, arguments: &str) -> Run {
         Run::of(&mut self.command(arguments))
     }
+
+    /// The object of a run that ends with this status, whatever it warns of.
+    #[track_caller]
+    fn verdict(&self, arguments: &str, code: i32) -> serde_json::Value {
+        let run = self.replay(&format!("{arguments} --json"));
+        assert_eq!((run.code, run.objects().len()), (Some(code), 1), "{run:?}");
+        run.objects().remove(0)
+    }
 }
 
 #[test]
@@ -37,6 +57,7 @@ fn the_default_output_is_a_table() {
     let lines: Vec<_> = run.stdout.lines().collect();
     let expected = [
         "backend sim, growth range; peak live is the lower bound",
+        "a backend call takes or returns memory or addresses, and can be several driver calls",
         "trace                        allocations   peak live  peak reserved  efficiency  backend calls",
         "small.csv                              3    4.00 MiB       4.00 MiB      100.0%              2  ",
         "  model: PyTorch default                                  22.00 MiB       18.2%",
@@ -52,7 +73,12 @@ fn the_default_output_is_a_table() {
 fn json_has_every_figure() {
     let mut object = Folder::new("json").replay("small.csv --json --growth chunks").object();
     assert!(object["ns_per_op"].take().is_f64());
+    let device = object["devices"].take()[0].clone();
+    assert!(device.as_object().unwrap().iter().all(|(key, value)| object[key] == *value));
     let expected = json!({
+        "devices": null, "device": null, "fits": true, "has_history": true, "limit_bytes": null,
+        "recorded": null, "torch_settings": null, "holders": [], "warnings": [],
+        "refused_request": null, "final_failure": null, "survived_failure": null,
         "trace": "small.csv", "backend": "sim", "growth": "chunks", "planned": false, "verified": false,
         "allocations": 3, "peak_live_bytes": 4 * MIB, "peak_reserved_bytes": 64 * MIB,
         "efficiency": 0.0625, "backend_calls": 1, "ns_per_op": null, "lower_bound_bytes": 4 * MIB,
@@ -152,8 +178,8 @@ fn the_least_limit_is_enough_and_a_little_less_is_not() {
     }
     let table = folder.replay("small.csv --min-limit").stdout;
     assert!(table.contains("least limit\n") && table.contains(" 4.00 MiB\n  model"), "{table}");
-    folder.write("none.csv", log_of(&[]));
-    assert_eq!(folder.replay("none.csv --json --min-limit").object()["min_limit_bytes"], 0);
+    folder.write("empty.csv", log_of(&["allocate,0,0"]));
+    assert_eq!(folder.replay("empty.csv --json --min-limit").object()["min_limit_bytes"], 0);
     folder.replay("small.csv --min-limit --limit 1").assert_fails(2, "--limit");
 }
 
@@ -271,7 +297,7 @@ fn gaps_are_a_warning_and_stay_out_of_the_results() {
     let run = folder.replay("gaps.csv --json");
     assert_eq!((run.code, &run.objects()[0]["allocations"]), (Some(0), &json!(2)));
     let warning = "warning: gaps.csv: the trace has frees of pointers that it never allocated, \
-                   skipped: 1; allocations that it never frees, freed at its end: 2\n";
+                   skipped: 1; allocations that it never frees, live to its end: 2\n";
     assert_eq!(run.stderr, warning);
 }
 

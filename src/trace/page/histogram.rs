@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 /// Counts by the classes of size and lifetime. Class 0 holds 0, and class `n` holds from
 /// 2<sup>n-1</sup> up to but not including 2<sup>n</sup>.
 #[derive(Clone, Debug, Default)]
-pub struct Census(BTreeMap<(u32, u32), u64>);
+pub struct Histogram(BTreeMap<(u32, u32), u64>);
 
-impl Census {
+impl Histogram {
     pub fn count(&mut self, block: &Block, end: u64) {
         *self.0.entry((class(block.size), class(end - block.born))).or_default() += 1;
     }

@@ -1,0 +1,81 @@
+//! One call on the pool, as the replayer, the models and the timeline all see it.
+
+use std::sync::Arc;
+
+#[derive(Clone)]
+pub struct Step {
+    pub line: u64,
+    /// Pairs an allocation with its resizes and its free.
+    pub slot: usize,
+    pub call: Call,
+    pub place: Place,
+    pub phase: Phase,
+    pub origin: Origin,
+    /// What the recorded allocator held after this step.
+    pub recorded_bytes: Option<usize>,
+}
+
+/// Graph pools are numbered from 1, and a number is never used again.
+#[derive(Clone, Copy)]
+pub enum Call {
+    Allocate { size: usize, kind: Kind },
+    Resize { size: usize },
+    Free,
+    KeepInGraphPool { graph_pool: u64, size: usize },
+    ReleaseGraphPool(u64),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Plain,
+    Growable { capacity: usize },
+    InGraphPool(u64),
+}
+
+/// How a step relates to the recorded job.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    /// It sets up what was there when the recording began.
+    Before,
+    Recorded,
+    /// It makes, or at once frees, the request on which the job failed.
+    FailedRequest,
+    /// It frees what the job left live.
+    After,
+}
+
+/// Where a call is made: by the log's names, and by our numbers, in which 0 is the caller's own.
+#[derive(Clone, Copy, Default)]
+pub struct Place {
+    pub thread_name: u64,
+    pub stream_name: u64,
+    pub thread: u16,
+    pub stream: u16,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Origin {
+    /// The label, or else the call site.
+    pub name: Option<Arc<str>>,
+    /// The call site, if `name` is a label.
+    pub site: Option<Arc<str>>,
+}
+
+impl Step {
+    /// The bytes that it asks for.
+    pub fn size(&self) -> Option<usize> {
+        match self.call {
+            Call::Allocate { size, .. }
+            | Call::Resize { size }
+            | Call::KeepInGraphPool { size, .. } => Some(size),
+            Call::Free | Call::ReleaseGraphPool(_) => None,
+        }
+    }
+}
+
+impl Kind {
+    /// 0 for none.
+    pub fn graph_pool(self) -> u64 {
+        if let Self::InGraphPool(number) = self { number } else { 0 }
+    }
+}
