@@ -2,7 +2,7 @@
 // Making pages with the real command, and opening them in headless Chromium.
 import assert from "node:assert/strict";
 import { execFileSync, spawnSync } from "node:child_process";
-import { mkdtempSync, rmSync } from "node:fs";
+import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { after } from "node:test";
@@ -10,7 +10,7 @@ import { fileURLToPath, pathToFileURL } from "node:url";
 import { chromium } from "playwright-core";
 
 export const root = fileURLToPath(new URL("../..", import.meta.url));
-export const scratch = mkdtempSync(join(tmpdir(), "device-buddy-page-"));
+const scratch = mkdtempSync(join(tmpdir(), "device-buddy-page-"));
 
 const command = process.env.DEVICE_BUDDY ?? join(root, "target/release/device-buddy");
 const browser = await chromium.launch({
@@ -88,4 +88,33 @@ export async function pixel(page, chart, across, down) {
   const box = await page.locator(chart).boundingBox();
   assert.ok(box);
   return [box.x + across * box.width, box.y + down * box.height];
+}
+
+/**
+ * @param {string} name
+ * @param {string[]} rows
+ * @param {string} columns Those after the size.
+ */
+export function log(name, rows, columns = "Label") {
+  const file = join(scratch, name);
+  writeFileSync(file, `Action,Pointer,Size,${columns}\n${rows.map((row) => `${row}\n`).join("")}`);
+  return file;
+}
+
+/**
+ * @param {import("playwright-core").Page} page
+ * @param {string} chart
+ * @param {number} across
+ * @param {number} down
+ */
+export async function tooltipAt(page, chart, across, down) {
+  await page.mouse.move(...(await pixel(page, chart, across, down)));
+  assert.ok(await page.isVisible("#tooltip"));
+  return (await page.textContent("#tooltip")) ?? "";
+}
+
+/** @param {import("playwright-core").Page} page */
+export async function mapPicture(page) {
+  await drawn(page);
+  return page.$eval("#map canvas", (/** @type {HTMLCanvasElement} */ map) => map.toDataURL());
 }

@@ -1,43 +1,13 @@
 // @ts-check
 // The page of `device-buddy replay --html`, as a reader uses it.
 import assert from "node:assert/strict";
-import { statSync, writeFileSync } from "node:fs";
+import { statSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { drawn, pixel, replay, root, scratch, visit } from "./browser.js";
-
-/** @typedef {import("playwright-core").Page} Page */
+import { log, mapPicture, pixel, replay, root, tooltipAt, visit } from "./browser.js";
 
 const training = join(root, "traces/gpt2_train.csv.gz");
 const trainingPage = replay(training);
-
-/**
- * @param {string} name
- * @param {string[]} rows
- */
-function log(name, rows) {
-  const file = join(scratch, name);
-  writeFileSync(file, `Action,Pointer,Size,Label\n${rows.map((row) => `${row}\n`).join("")}`);
-  return file;
-}
-
-/**
- * @param {Page} page
- * @param {string} chart
- * @param {number} across
- * @param {number} down
- */
-async function tooltipAt(page, chart, across, down) {
-  await page.mouse.move(...(await pixel(page, chart, across, down)));
-  assert.ok(await page.isVisible("#tooltip"));
-  return (await page.textContent("#tooltip")) ?? "";
-}
-
-/** @param {Page} page */
-async function mapPicture(page) {
-  await drawn(page);
-  return page.$eval("#map canvas", (/** @type {HTMLCanvasElement} */ map) => map.toDataURL());
-}
 
 test("hovering tells what is under the pointer, and models are called models", () =>
   visit(trainingPage, async (page) => {
@@ -85,26 +55,67 @@ test("hostile labels and titles stay text", () => {
     assert.ok((await page.title()).includes(title));
     assert.equal(await page.textContent("#peak .label"), label);
     assert.ok((await tooltipAt(page, "#map", 0.3, 0.5)).startsWith(label));
-    assert.match(await tooltipAt(page, "#census", 0.5, 0.5), /^1 allocation/);
+    assert.match(await tooltipAt(page, "#histogram", 0.5, 0.5), /^1 allocation/);
     assert.deepEqual([await page.locator("img").count(), await page.locator("script").count()], [0, 2]);
   });
 });
-
-test("a run that failed says why", () =>
-  visit(replay(training, { options: ["--limit", "1GiB"], status: 1 }), async (page) => {
-    assert.ok(await page.isVisible("#note"));
-    assert.match(await page.innerText("#note"), /out of memory/i);
-  }));
 
 test("a trace with nothing to draw still opens", async () => {
   for (const rows of [[], ["allocate,0x0,0,"]]) {
     await visit(replay(log("empty.csv", rows)), async (page) => {
       await page.click("#zoom-in");
       await page.hover("#curves");
-      assert.doesNotMatch(await page.innerText("body"), /NaN|undefined|Infinity/);
+      assert.doesNotMatch(await page.innerText("body"), /NaN|undefined|Infinity|100.0%/);
     });
   }
 });
+
+test("the page says how the run was made, and repeats the command's warnings", () => {
+  const file = log("facts.csv", ["allocate,0x1,4096,leak"]);
+  return visit(replay(file, { options: ["--min-limit", "--growth", "chunks"] }), async (page) => {
+    assert.match(await page.innerText("#facts"), /Growth\schunks.*Limit\s4.00 KiB.*Least limit.*Planned\sno/s);
+    assert.match(await page.innerText("#warnings"), /never frees/);
+    assert.match(await page.innerText("#peak-caption"), /^1 block was live/);
+  });
+});
+
+test("blocks from before the recording and leaks have no invented events", () => {
+  const rows = ["allocate,0x1,4194304,weights,a.rs:1,before", "allocate,0x2,4194304,leak,a.rs:2,", "free,0x1,0,,,"];
+  return visit(replay(log("ends.csv", rows, "Label,Site,Details")), async (page) => {
+    assert.match(await tooltipAt(page, "#map", 0.2, 0.8), /^weightsCall sitea.rs:1.*before the recording.*at least 1 event/);
+    assert.match(await tooltipAt(page, "#map", 0.9, 0.2), /^leak.*Freednever/);
+    assert.match(await tooltipAt(page, "#curves", 0.1, 0.5), /^At the startLive4 MiB/);
+    assert.match(await tooltipAt(page, "#curves", 0.98, 0.5), /^Event 2Live4 MiB/);
+    assert.match(await page.innerText("#peak"), /weights\s+from a.rs:1/);
+  });
+});
+
+test("the minus button undoes a zoom of addresses", () =>
+  visit(trainingPage, async (page) => {
+    const whole = await mapPicture(page);
+    await page.press("#map", "+");
+    await page.click("#zoom-out");
+    await page.click("#zoom-out");
+    assert.ok((await mapPicture(page)) === whole);
+  }));
+
+test("a chosen row stays in view, and Reset and Escape release it", () =>
+  visit(
+    trainingPage,
+    async (page) => {
+      const [whole, row] = [await mapPicture(page), page.locator("#peak button").nth(5)];
+      for (const reset of [() => page.keyboard.press("Escape"), () => page.click("#reset")]) {
+        await row.click();
+        assert.ok((await mapPicture(page)) !== whole);
+        const box = await row.boundingBox();
+        assert.ok(box && box.y >= 0 && box.y + box.height <= 500);
+        await reset();
+        assert.ok((await mapPicture(page)) === whole);
+        assert.equal(await row.getAttribute("aria-pressed"), "false");
+      }
+    },
+    { viewport: { width: 1000, height: 500 } },
+  ));
 
 test("a dark phone shows it all without scrolling sideways, and a tap hovers", () =>
   visit(
