@@ -122,7 +122,7 @@ impl<B: Backend> Pool<B> {
         let (core, lane) = (self.core(), self.shared_lane()?);
         core.check_poison()?;
         self.backend().free_released(false);
-        core.release_quarantine(0);
+        core.release_quarantine_after(0, || self.backend().synchronize());
         let mut seals = core.growth.lock();
         let outcome = work(&lane);
         core.forget_spent_lanes(&mut seals);

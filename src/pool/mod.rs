@@ -241,7 +241,9 @@ impl<B: Backend> Pool<B> {
             0 => Ok(()),
             // Isolated buffers would never use it.
             1..=MAX_REQUEST if self.core().config.checks.isolate => Ok(()),
-            1..=MAX_REQUEST => self.persist(|| self.core().reserve(&*self.shared_lane()?, request)),
+            1..=MAX_REQUEST => {
+                self.persist(request.site, || self.core().reserve(&*self.shared_lane()?, request))
+            }
             _ => Err(Error::TooLarge { len: bytes, element_size: 1 }),
         }
     }

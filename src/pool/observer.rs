@@ -41,6 +41,8 @@ pub(crate) enum PoolEvent<'a> {
     Refused {
         size: usize,
         device_free: Option<usize>,
+        label: Option<&'a Arc<str>>,
+        site: Site,
     },
     /// These two are for memory that has addresses, and may come under the growth lock.
     Took {

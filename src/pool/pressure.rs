@@ -1,7 +1,7 @@
 //! The last resorts of a request that does not fit: the user's callback, and waiting.
 
 use super::{Error, OutOfMemory, Pool, PoolEvent, Reason, Shortage, core::Core};
-use crate::backend::Backend;
+use crate::{backend::Backend, block::Site};
 use std::{
     cell::Cell,
     thread,
@@ -25,11 +25,15 @@ thread_local! {
 impl<B: Backend> Pool<B> {
     /// Repeats `attempt` for as long as there is hope that it will fit. No lock is held in between.
     #[inline]
-    pub(super) fn persist<T>(&self, attempt: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
+    pub(super) fn persist<T>(
+        &self,
+        site: Site,
+        attempt: impl Fn() -> Result<T, Error>,
+    ) -> Result<T, Error> {
         // What a graph has let go of may still be charged to a budget.
         self.backend().free_released(false);
         match attempt() {
-            Err(Error::OutOfMemory(report)) => self.keep_trying(report, &attempt),
+            Err(Error::OutOfMemory(report)) => self.keep_trying(report, site, &attempt),
             outcome => outcome,
         }
     }
@@ -38,6 +42,7 @@ impl<B: Backend> Pool<B> {
     fn keep_trying<T>(
         &self,
         mut report: Box<OutOfMemory>,
+        site: Site,
         attempt: &dyn Fn() -> Result<T, Error>,
     ) -> Result<T, Error> {
         let (core, start, mut fruitless) = (self.core(), Instant::now(), 0);
@@ -67,6 +72,8 @@ impl<B: Backend> Pool<B> {
         core.observe(|| PoolEvent::Refused {
             size: report.requested,
             device_free: report.device_free_bytes,
+            label: self.terms.as_ref().and_then(|terms| terms.label.as_ref()),
+            site,
         });
         tracing::warn!(requested = report.requested, reason = ?report.reason, "out of memory");
         Err(Error::OutOfMemory(report))

@@ -6,7 +6,7 @@ use crate::{
     sync::drop_on_thread,
 };
 
-/// No buffer and no handle is left. A stream that is being captured cannot be waited for, so a thread
+/// No buffer and no handle is left. A capture may keep the memory from going back, and a thread
 /// then finishes the job once the capture has ended.
 pub(super) fn tear_down<B: Backend>(core: Box<Core<B>>) {
     // SAFETY: the core is ours alone, and is dropped as soon as this gives true.
@@ -30,6 +30,9 @@ impl<B: Backend> Core<B> {
         }
         if state.reserved.now() > 0 {
             let mut lanes = state.lanes.iter().flatten();
+            if lanes.clone().any(|entry| backend.may_release(&entry.lane.stream) == Ok(false)) {
+                return false;
+            }
             let mut fences = state.fenced.iter().flat_map(|block| &block.fences);
             let drained = lanes.try_for_each(|entry| self.source.drain(&entry.lane.stream));
             if let Err(error) =

@@ -67,9 +67,9 @@ impl<B: Backend> Pool<B> {
         });
         let watch = self.watch();
         if is_noted || watch.is_some() {
-            self.persist(|| self.grant_noted(request, watch.as_ref()))
+            self.persist(site, || self.grant_noted(request, watch.as_ref()))
         } else {
-            self.persist(|| self.grant_plainly(request))
+            self.persist(site, || self.grant_plainly(request))
         }
     }
 

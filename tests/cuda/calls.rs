@@ -112,11 +112,29 @@ fn a_launch_makes_no_more_calls_than_with_cudarcs_slices() {
         for stream in [&home, &side, &context.per_thread_stream()] {
             let [x, mut y] = [LEN; 2].map(|len| home.alloc_zeros::<f32>(len).unwrap());
             let theirs = calls_of(driver, || add_slices(&saxpy, stream, &x, &mut y));
-            let [x, mut y] = [LEN; 2].map(|len| pool.alloc_zeroed::<f32>(len).unwrap());
+            let [x, mut y] = [1.0; 2].map(|value| filled(&pool, value));
             let plain = calls_of(driver, || saxpy.add_plainly(stream, &x, &mut y).unwrap());
             let explicit = calls_of(driver, || saxpy.add(stream, &x, &mut y).unwrap());
             assert!(plain.max(explicit) <= theirs, "{plain} and {explicit} against {theirs}");
         }
+    }
+}
+
+#[test]
+fn nor_does_a_buffer_that_is_written_on_several_streams_in_turn() {
+    let Some(gpu) = Gpu::acquire_stand_in() else { return };
+    let (driver, context) = (gpu.stand_in().unwrap(), context());
+    let (saxpy, all) = (Saxpy::load(&context), [(); 5].map(|()| context.new_stream().unwrap()));
+    for streams in [&all[..2], &all[1..]] {
+        let [x, mut y] = [LEN; 2].map(|len| all[0].alloc_zeros::<f32>(len).unwrap());
+        let theirs =
+            calls_of(driver, || streams.iter().for_each(|it| add_slices(&saxpy, it, &x, &mut y)));
+        let pool = pool_on(&all[0]);
+        let [x, mut y] = [1.0; 2].map(|value| filled(&pool, value));
+        let ours = calls_of(driver, || {
+            streams.iter().for_each(|it| saxpy.add_plainly(it, &x, &mut y).unwrap())
+        });
+        assert!(ours <= theirs, "{ours} against {theirs}");
     }
 }
 

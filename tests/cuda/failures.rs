@@ -123,10 +123,8 @@ fn a_use_that_cannot_be_ordered_is_refused_and_does_no_harm() {
     };
     fail();
     assert!(saxpy.add(&side, &x, &mut y).is_err());
-    // cudarc's call cannot be stopped, so its work goes elsewhere.
     fail();
-    side.memset_zeros(&mut y).unwrap();
-    assert_eq!(context.check_err(), Err(DriverError(CUresult::CUDA_ERROR_UNKNOWN)));
+    assert_eq!(side.memset_zeros(&mut y), Err(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE)));
     assert_all(&x, 1.0);
     assert_all(&y, 2.0);
 }

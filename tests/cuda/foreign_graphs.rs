@@ -1,13 +1,14 @@
 //! Graphs that are captured with cudarc's own `begin_capture`.
 
 use crate::{graphs::*, rig::*};
-use cudarc::driver::{CudaGraph, CudaStream, sys};
+use cudarc::driver::{CudaGraph, CudaStream, LaunchConfig, PushKernelArg, sys};
 use device_buddy::{
     Buffer, Pool, Steps,
     backend::{Backend, Cuda},
     workspace::{MemoryGroup, Slot},
 };
 use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -163,6 +164,15 @@ fn a_graph_keeps_a_slice_that_is_lent_off_the_captured_stream() {
         let _later = filled(&elsewhere, 7.0);
         launch(&mut graph);
         assert_all(&seen, 1.0);
+
+        let mut x = elsewhere.alloc_from_slice(&[1.0f32; LEN]).unwrap();
+        // SAFETY: the slice stays where it is, and is only filled.
+        let mut fill = || unsafe { x.with_cuda_slice_mut(|slice| stream.memset_zeros(slice)) };
+        let graph = captured(stream, || Ok(fill()??));
+        drop(x);
+        let later = elsewhere.alloc_from_slice(&[7.0f32; LEN]).unwrap();
+        graph.launch().and_then(|()| stream.synchronize()).unwrap();
+        assert_all(&later, 7.0);
     });
 }
 
@@ -215,10 +225,11 @@ fn a_use_that_the_capture_of_its_home_bars_does_no_harm() {
         let side = stream.context().new_stream().unwrap();
         let [x, mut y, mut z] = [1.0; 3].map(|value| filled(&pool, value));
         let graph = captured(stream, || {
-            assert!(saxpy.add_plainly(&side, &x, &mut y).is_err());
+            let plainly = || _ = saxpy.add_plainly(&side, &x, &mut y);
+            assert!(catch_unwind(AssertUnwindSafe(plainly)).is_err());
             assert!(saxpy.add(&side, &x, &mut y).is_err());
             assert!(x.memcpy_dtod(&side, &mut y).is_err());
-            assert!(side.memset_zeros(&mut y).and(side.context().check_err()).is_err());
+            assert!(side.memset_zeros(&mut y).is_err());
             Ok(stream.memset_zeros(&mut z)?)
         });
         graph.launch().unwrap();
@@ -233,8 +244,9 @@ fn checked_mode_leaves_a_capture_on_another_stream_valid() {
             let builder = builder_on(&stream.context().new_stream().unwrap());
             let pool = builder.poison(true).red_zones(true).quarantine(0).build().unwrap();
             let _held = is_held.then(|| pool.on_stream(stream).unwrap());
-            let (mut x, freed) = (filled(&pool, 1.0), filled(&pool, 1.0));
+            let [mut x, before, freed] = [1.0; 3].map(|value| filled(&pool, value));
             let graph = captured(stream, || {
+                drop(before);
                 stream.memset_zeros(&mut x)?;
                 drop(freed);
                 _ = pool.check_buffers();
@@ -276,4 +288,95 @@ fn a_pool_under_pressure_on_another_thread_invalidates_no_capture() {
         outcome
     });
     assert!(survived.is_ok());
+}
+
+#[test]
+fn a_read_that_cannot_follow_a_launch_is_refused_until_the_next_capture_has_ended() {
+    with_each_stream(|stream| {
+        let (pool, staging) = (pool_on(stream), pinned_pool());
+        let (mut x, mut back) = (filled(&pool, 1.0), staging.alloc_zeroed::<f32>(LEN).unwrap());
+        let graph = captured(stream, || Ok(x.memcpy_dtoh(stream, &mut back)?));
+        graph.launch().unwrap();
+        captured(stream, || {
+            assert_eq!(back.read_to_vec(), Err(CAPTURING));
+            Ok(stream.memset_zeros(&mut x)?)
+        });
+        assert_all(&back, 1.0);
+    });
+}
+
+#[test]
+fn a_pools_graph_follows_the_launches_of_one_that_writes_its_input() {
+    for is_captured_first in [true, false] {
+        with_each_stream(|stream| {
+            let pool = pool_on(&stream.context().new_stream().unwrap());
+            let (_holds_it, saxpy) =
+                (pool.on_stream(stream).unwrap(), Saxpy::load(stream.context()));
+            let [x, mut y, mut z] = [1.0, 0.0, 0.0].map(|value| filled(&pool, value));
+            let mut read = |y: &_| capture(&pool, |it| saxpy.add_plainly(it.stream(), y, &mut z)).0;
+            let early = is_captured_first.then(|| read(&y));
+            let writer = captured(stream, || saxpy.add_plainly(stream, &x, &mut y));
+            let mut reader = early.unwrap_or_else(|| read(&y));
+            writer.launch().unwrap();
+            launch(&mut reader);
+            assert_all(&z, 1.0);
+        });
+    }
+}
+
+#[test]
+fn the_pool_grows_for_the_buffers_that_a_capture_keeps() {
+    with_each_stream(|stream| {
+        let (pool, saxpy) = (pool_on(stream), Saxpy::load(stream.context()));
+        let (ones, mut sum) = (filled(&pool, 1.0), filled(&pool, 0.0));
+        let graph = captured(stream, || {
+            (0..8).try_for_each(|_| {
+                // SAFETY: the graph writes these values before it reads them.
+                let mut layer = unsafe { pool.alloc_uninit::<f32>(MIB)?.assume_init() };
+                ones.memcpy_dtod(stream, &mut layer)?;
+                saxpy.add_plainly(stream, &layer, &mut sum)
+            })
+        });
+        graph.launch().unwrap();
+        assert_all(&sum, 8.0);
+    });
+}
+
+#[test]
+fn a_launch_that_was_prepared_before_the_capture_fails_as_with_cudarcs_slices() {
+    let Some(gpu) = Gpu::acquire_stand_in() else { return };
+    let context = context();
+    let (pool, side) = (pool_on(&context.default_stream()), context.new_stream().unwrap());
+    let (saxpy, x, mut y) = (Saxpy::load(&context), filled(&pool, 1.0), filled(&pool, 2.0));
+    let mut launch = side.launch_builder(&saxpy.0);
+    launch.arg(&1.0f32).arg(&x).arg(&mut y).arg(&(LEN as u32));
+    side.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+    // SAFETY: the arguments match the kernel, and hold `LEN` values.
+    assert!(unsafe { launch.launch(LaunchConfig::for_num_elems(LEN as u32)) }.is_err());
+    assert!(side.end_capture(sys::CUgraphInstantiate_flags(0)).is_err());
+    assert_eq!(gpu.stand_in().unwrap().take_violations().len(), 1);
+    assert_all(&y, 2.0);
+}
+
+#[test]
+fn a_launch_costs_the_same_however_many_streams_and_graphs_have_used_its_buffers() {
+    let costs = [20, 80].map(|count| {
+        let gpu = Gpu::acquire_stand_in()?;
+        let (driver, context) = (gpu.stand_in().unwrap(), context());
+        let streams = Vec::from_iter((0..count).map(|_| context.new_stream().unwrap()));
+        let (home, saxpy) = (context.new_stream().unwrap(), Saxpy::load(&context));
+        let pool = pool_on(&home);
+        let (x, mut y) = (filled(&pool, 1.0), filled(&pool, 0.0));
+        let mut add = |stream: &CudaStream| saxpy.add_plainly(stream, &x, &mut y);
+        let _graphs = Vec::from_iter((0..count).map(|_| captured(&home, || add(&home))));
+        (0..count).for_each(|_| drop(capture(&pool, |_| add(&home))));
+        context.synchronize().unwrap();
+        let mut calls = 0;
+        for stream in streams.iter().chain(&streams) {
+            calls = driver.calls();
+            add(stream).unwrap();
+        }
+        Some(driver.calls() - calls)
+    });
+    assert_eq!(costs[0], costs[1]);
 }

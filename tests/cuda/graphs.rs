@@ -4,7 +4,7 @@ use crate::rig::*;
 use cudarc::driver::{CudaContext, CudaStream, result, sys};
 use device_buddy::{
     Buffer, Error, Pool, Reason,
-    backend::{BackendError, Cuda},
+    backend::{BackendError, Cuda, Host},
     interop::cudarc::{Capture, Graph, OnStream},
 };
 use std::{
@@ -283,7 +283,7 @@ fn a_capture_begun_behind_the_pools_back_is_an_error_and_stays_valid() {
         let side = pool.on_stream(stream.context().new_stream().unwrap()).unwrap();
         let (own, foreign) = (filled(&pool, 1.0), filled(&side, 1.0));
         stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
-        assert_eq!(pool.alloc_bytes(4 * MIB).err(), Some(CAPTURING));
+        pool.alloc_bytes(4 * MIB).unwrap();
         assert_eq!(pool.trim(), Err(CAPTURING));
         assert_eq!(own.read_to_vec(), Err(CAPTURING));
         assert_eq!(OnStream::read(&own, side.stream()).err(), Some(CAPTURING));
@@ -413,5 +413,17 @@ fn a_capture_refuses_launches_and_the_trimming_of_other_pools() {
             assert_eq!([staging.trim(), other.trim()], [Err(CAPTURING), Err(CAPTURING)]);
             Ok(())
         });
+    });
+}
+
+#[test]
+fn a_copy_to_pageable_memory_is_refused_and_leaves_the_capture_valid() {
+    with_each_stream(|stream| {
+        let (pool, host) = (pool_on(stream), Pool::builder(Host::new()).build().unwrap());
+        let (x, mut buffer) = (filled(&pool, 1.0), host.alloc_zeroed::<f32>(LEN).unwrap());
+        let (_graph, refusals) = capture(&pool, |_| {
+            Ok([x.memcpy_dtoh(stream, &mut [0.0; LEN]), x.memcpy_dtoh(stream, &mut buffer)])
+        });
+        assert_eq!(refusals, [Err(CAPTURING), Err(CAPTURING)]);
     });
 }

@@ -265,3 +265,16 @@ fn pools_with_the_same_addresses_keep_their_buffers_apart() {
         assert_eq!(sizes(&file), [(Allocate, 1), (Allocate, 2), (Free, 1), (Free, 2)]);
     }
 }
+
+#[test]
+fn a_failed_request_has_its_call_site_or_its_label() {
+    let recorder = Recorder::ring(8);
+    let pool = Pool::builder(Sim::new()).limit(MIB).record(&recorder).build().unwrap();
+    let (plain, line) = (pool.alloc_bytes(2 * MIB), line!());
+    assert!(plain.is_err() && pool.labelled("logits").alloc_bytes(2 * MIB).is_err());
+    for file in exports(&recorder) {
+        let [first, second] = &events(&file)[..] else { panic!("two failures were recorded") };
+        assert!(first.origin.as_ref().unwrap().contains(&format!("recorder.rs:{line}")));
+        assert_eq!(second.origin.as_deref(), Some("logits"));
+    }
+}

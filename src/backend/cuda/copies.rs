@@ -152,15 +152,15 @@ pub unsafe fn copy_to_device(
     unsafe { copy_on(owner, Capturable::Always, (to, &source), [source.operand(Read)]) }
 }
 
-/// Copies to host memory whose uses its owner orders.
+/// Copies to pinned memory whose uses its owner orders.
 ///
 /// # Safety
 ///
 /// `source` is initialised and as long as `target`, whose owner keeps it until the copy has ended.
-pub unsafe fn copy_to_host(
+pub unsafe fn copy_to_pinned(
     owner: &CudaStream,
-    target: &mut [u8],
     source: Span<'_, Cuda>,
+    target: &mut [u8],
 ) -> Result<(), BackendError> {
     let (to, from) = (target.as_mut_ptr().cast(), source.address as u64);
     // SAFETY: the source is live, and the target stays the copy's until it has ended.

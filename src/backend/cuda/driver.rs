@@ -26,6 +26,8 @@ pub fn outcome(call: &'static str, code: sys::CUresult) -> Result<(), BackendErr
 pub fn failure(call: &'static str, error: DriverError) -> BackendError {
     match error.0 {
         sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => BackendError::OutOfMemory,
+        // A whole capture has passed between a check and a record.
+        sys::CUresult::CUDA_ERROR_CAPTURED_EVENT => BackendError::Capturing,
         code => match code as i32 {
             // These stick: every later call in the context fails too.
             code @ (226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911) => {

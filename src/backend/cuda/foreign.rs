@@ -29,7 +29,7 @@ use std::{
 /// Holds nothing whose drop calls the driver, since the user object may drop it.
 #[derive(Debug)]
 pub struct ForeignGraph {
-    id: u64,
+    pub id: u64,
     /// The streams in its capture that could be asked about. It is most likely launched on one of them.
     streams: Vec<(Stream, Weak<CudaStream>)>,
     /// One keeper for each pool, or `None` once the graph is gone.

@@ -1,7 +1,7 @@
 //! A buffer's time as a `CudaSlice`, whose uses cudarc orders and the pool does not see.
 //!
-//! Any graph that the lending thread works on meanwhile may use the slice, so each of them keeps the
-//! buffer.
+//! Any graph that the lending thread works on meanwhile may use the slice, and so may one that is being
+//! captured as the loan begins or ends. Each of them keeps the buffer.
 
 use super::{
     capture::{self, Capture, Graph},
@@ -10,12 +10,13 @@ use super::{
     event::RawEvent,
     foreign::ForeignGraph,
     graph::Launches,
+    queue::CudaQueue,
     stream::Stream,
     tail::Wrapped,
     usage::Operand,
 };
 use crate::backend::BackendError;
-use cudarc::driver::CudaSlice;
+use cudarc::driver::{CudaContext, CudaSlice};
 use std::{
     cell::RefCell,
     sync::{
@@ -86,6 +87,18 @@ pub fn note_use(graph: &Graph) {
     note(seen, |latest| latest.max(CLOCK.load(Relaxed)));
 }
 
+/// Notes the running captures that could use a slice of `buffer`. While cudarc tracks the slice's events,
+/// only that of its own stream can.
+fn note_captures(buffer: &Operand<'_>, context: &CudaContext) -> Result<(), BackendError> {
+    let mut queues = Vec::from_iter(buffer.home.map(CudaQueue::on_this_thread));
+    if !context.is_managing_stream_synchronization() {
+        queues = CudaQueue::all_known(buffer.events);
+    }
+    queues.iter().try_for_each(|queue| {
+        Capture::of(queue.stream)?.map_or(Ok(()), |capture| capture.graph(buffer.events).map(drop))
+    })
+}
+
 /// What the end of a loan needs to know of its start.
 #[derive(Debug)]
 pub struct LoanStart {
@@ -111,6 +124,7 @@ impl LoanStart {
         let time = CLOCK.fetch_add(1, Relaxed) + 1;
         buffer.usage.note_untracked();
         buffer.begin(&home.owner)?.finish()?;
+        note_captures(buffer, home.owner.context())?;
         let capture = Capture::of(stream)?.map(|capture| capture.id);
         sparing_stored_error(home.owner.context(), || {
             // SAFETY: the memory is the buffer's, and the caller does not drop the slice.
@@ -156,7 +170,7 @@ impl LoanStart {
     pub unsafe fn end<T>(mut self, buffer: &Operand<'_>, slice: CudaSlice<T>) {
         // SAFETY: the slice is still here.
         unsafe { self.carry_events_over(buffer) };
-        let (stream, context) = (Stream::of(slice.stream()), Arc::clone(slice.context()));
+        let context = Arc::clone(slice.context());
         let _callers_context = KeepCurrent::new();
         let stored = context.check_err();
         // This also makes the home stream wait for the uses that cudarc has tracked.
@@ -166,8 +180,7 @@ impl LoanStart {
             && context.is_managing_stream_synchronization()
             && capture::synchronize(buffer.events).is_err();
         context.record_err(stored);
-        let seen =
-            Capture::of(stream).and_then(|it| it.map(|it| it.graph(buffer.events)).transpose());
+        let seen = note_captures(buffer, &context);
         if is_untracked || seen.is_err() {
             buffer.usage.mark_unordered();
         }

@@ -36,11 +36,11 @@ impl Marker {
         }
     }
 
-    /// Makes later work on `stream` follow it. The marker is not one of a capture.
+    /// Makes later work on `stream` follow it. Neither is in a capture.
     pub fn precede(&self, stream: Stream) -> Result<(), BackendError> {
         match self {
             Self::Stream(queue) => queue.precede(stream),
-            _ => self.with_event(|event| stream.follow_event(event)),
+            _ => self.with_event(|event| stream.wait_or_block(event)),
         }
     }
 

@@ -199,13 +199,8 @@ unsafe impl Backend for Cuda {
     }
 
     fn may_release(&self, queue: &CudaQueue) -> Result<bool, BackendError> {
-        capture::with_proxy_of(queue.stream, |proxy| {
-            match (proxy, queue.stream.is_capturing()?) {
-                (None, Some(true)) => Err(BackendError::Capturing),
-                // Freeing may synchronize the device, and that would invalidate any capture on it.
-                (_, is_capturing) => Ok(is_capturing == Some(false) && !capture::is_any_running()),
-            }
-        })
+        // Returning memory needs a wait for the stream, and may stall every other one.
+        Ok(!capture::is_any_running() && queue.stream.is_capturing()? == Some(false))
     }
 
     #[inline]

@@ -64,13 +64,13 @@ impl CudaQueue {
         self.stream.mark(&self.events)
     }
 
-    /// Makes later work on `stream` follow all that is now on this one.
+    /// Makes later work on `stream`, which is not capturing, follow all that is now on this one.
     pub(super) fn precede(&self, stream: Stream) -> Result<(), BackendError> {
         if self.stream == stream {
             return Ok(());
         }
         match self.mark() {
-            Ok(event) => stream.follow_event(*event),
+            Ok(event) => stream.wait_or_block(*event),
             Err(BackendError::Capturing) => Err(BackendError::Capturing),
             Err(_) => self.stream.drain(),
         }

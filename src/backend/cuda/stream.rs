@@ -146,7 +146,13 @@ impl Stream {
             // Asking a created stream would invalidate a capture that has just begun.
             if stream.was_created() {
                 let event = stream.record(events)?;
-                return Ok((!event.has_passed()?).then_some(event));
+                return match event.has_passed() {
+                    Ok(has_passed) => Ok((!has_passed).then_some(event)),
+                    Err(error) => {
+                        event.discard();
+                        Err(error)
+                    }
+                };
             }
             // Asking the legacy stream says nothing of the streams that it stands in for.
             if stream == stream.on_this_thread() && stream.is_idle()? {
@@ -179,6 +185,11 @@ impl Stream {
     /// Makes later work here follow `event`. If the device cannot wait, the host does.
     pub fn follow_event(self, event: RawEvent) -> Result<(), BackendError> {
         self.outside_capture(|stream| stream.wait_for(event)).or_else(|_| event.synchronize())
+    }
+
+    /// The same for a stream that is known not to be capturing.
+    pub fn wait_or_block(self, event: RawEvent) -> Result<(), BackendError> {
+        self.wait_for(event).or_else(|_| event.synchronize())
     }
 
     /// Blocks until its work so far has ended, with no event.

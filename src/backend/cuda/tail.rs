@@ -14,10 +14,13 @@ use super::{
 };
 use crate::{backend::BackendError, sync::Mutex};
 use cudarc::driver::{
-    CudaEvent, CudaSlice, CudaStream, CudaView, DevicePtr, DevicePtrMut, SyncOnDrop, sys,
+    CudaEvent, CudaSlice, CudaStream, CudaView, DevicePtr, DevicePtrMut, SyncOnDrop,
 };
 use hashbrown::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::{
+    Arc, Weak,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 /// A `CudaSlice` over memory that it does not own, and the events that cudarc keeps for it.
 #[derive(Debug)]
@@ -61,19 +64,16 @@ pub struct Tail {
     placeholder: Option<CudaSlice<u8>>,
     /// What cudarc records after a launch.
     pub end: RawEvent,
-    /// What cudarc waits for before a launch. It is never recorded.
-    pub unrecorded: sys::CUevent,
+    /// What cudarc waits for before a launch. It is recorded just once, outside any capture. A launch
+    /// that is prepared before a capture and made in it then fails, as it would with a `CudaSlice`.
+    pub start: RawEvent,
+    has_started: AtomicBool,
     owner: Weak<CudaStream>,
     proxy: Mutex<Option<Proxy>>,
     /// The placeholder's own wrapper of the context, which always gives its slices events.
     _context: Borrowed,
     events: Arc<EventCache>,
 }
-
-// SAFETY: `unrecorded` is only compared, and the other fields are `Send` and `Sync`.
-unsafe impl Send for Tail {}
-// SAFETY: as above.
-unsafe impl Sync for Tail {}
 
 impl Tail {
     /// `events` is of the stream's context.
@@ -83,11 +83,12 @@ impl Tail {
         let _callers_context = KeepCurrent::new();
         // SAFETY: the drop leaks it, and its views are empty and only pass an address to a kernel.
         let wrapped = unsafe { Wrapped::new(&context.default_stream(), 0, usize::MAX) }?;
-        let [end, unrecorded] = wrapped.events.expect("a new wrapper tracks events");
+        let [end, start] = wrapped.events.expect("a new wrapper tracks events");
         Ok(Self {
             placeholder: Some(wrapped.slice),
             end,
-            unrecorded: unrecorded.handle,
+            start,
+            has_started: AtomicBool::new(false),
             owner: queue::owner_of(stream),
             proxy: Mutex::default(),
             _context: context,
@@ -103,6 +104,9 @@ impl Tail {
     /// Comes before each launch on `stream`. An earlier stream may have had this handle, and the event
     /// that stands for its work is about to be recorded over.
     pub fn continue_on(&self, stream: Stream) -> Result<(), BackendError> {
+        if !self.has_started.swap(true, Relaxed) {
+            self.start.record_on(stream)?;
+        }
         if self.owner.strong_count() > 0 { Ok(()) } else { stream.wait_for(self.end) }
     }
 

@@ -7,7 +7,9 @@ use crate::{
         cuda::{KeepCurrent, copies, failure},
     },
 };
-use cudarc::driver::{CudaSlice, CudaStream, DevicePtrMut, DeviceRepr, DriverError, HostSlice};
+use cudarc::driver::{
+    CudaSlice, CudaStream, DevicePtrMut, DeviceRepr, DriverError, HostSlice, SyncOnDrop,
+};
 use std::sync::Arc;
 
 impl<T: Pod> View<'_, T, Cuda> {
@@ -38,7 +40,8 @@ macro_rules! copies {
     ($($buffer:ty),+) => {$(
         impl<T: Pod> $buffer {
             /// cudarc's `memcpy_dtoh`: queues a copy on `stream` to the start of `target`, which is at
-            /// least as long. The rest of `target` stays as it is.
+            /// least as long. The rest of `target` stays as it is. Unless that is a pinned
+            /// buffer or a `PinnedHostSlice`, the host waits for the copy.
             pub fn memcpy_dtoh(
                 &self,
                 stream: &CudaStream,
@@ -49,12 +52,19 @@ macro_rules! copies {
                 let Some(span) = source.span() else { return Ok(()) };
                 source.as_cudarc(stream, |check| {
                     // SAFETY: the slice goes only to a copy on `stream`, before its guard is dropped.
-                    let (target, _guard) = unsafe { target.stream_synced_mut_slice(stream) };
+                    let (target, mut guard) = unsafe { target.stream_synced_mut_slice(stream) };
+                    // Only pinned memory has a guard that outlasts the call. For any other the copy
+                    // itself waits, or is refused in a capture, which the guard's wait would invalidate.
+                    let is_borrowed = matches!(guard, SyncOnDrop::Sync(_));
+                    if let SyncOnDrop::Sync(wait) = &mut guard {
+                        *wait = None;
+                    }
                     check().and_then(|()| source.check_room(target.len()))?;
                     let target = bytemuck::cast_slice_mut(&mut target[..source.len()]);
-                    // SAFETY: a view is initialised, the lengths are equal, and the guard keeps the
-                    // target for the copy as it would for cudarc's own.
-                    source.allocation.observe(unsafe { copies::copy_to_host(stream, target, span) })
+                    let copy = if is_borrowed { copies::read } else { copies::copy_to_pinned };
+                    // SAFETY: a view is initialised, the lengths are equal, and either the copy ends
+                    // here or the guard keeps the target for it.
+                    source.allocation.observe(unsafe { copy(stream, span, target) })
                 })
             }
 

@@ -92,7 +92,11 @@ macro_rules! kernel_argument {
                 let begun = backend.begin_argument(&view.operand($access), &Described::new(self));
                 match view.allocation.observe(begun) {
                     Ok(Some(placeholder)) => self.arg(placeholder),
-                    _ => self.arg(&buffer.extent.address),
+                    Ok(None) => self.arg(&buffer.extent.address),
+                    Err(error) => {
+                        super::refuse(&error, backend.stream().context());
+                        self.arg(&buffer.extent.address)
+                    }
                 }
             }
         }

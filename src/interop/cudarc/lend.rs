@@ -45,8 +45,9 @@ macro_rules! shared {
             /// Lends it as a `CudaSlice` of its home stream, without a copy.
             ///
             /// Meanwhile cudarc alone orders the slice's uses on other streams, as it does for its
-            /// own slices. A graph keeps the buffer if it is captured on the home stream, or if this
-            /// thread captures it through a pool or uses any pooled buffer in it.
+            /// own slices. A graph keeps the buffer if this thread captures it through a pool or uses any
+            /// pooled buffer in it, or if a stream that a pool has been given is being captured into it as
+            /// the loan begins or ends.
             ///
             /// # Safety
             ///

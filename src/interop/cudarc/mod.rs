@@ -18,6 +18,12 @@
 //!
 //! `.arg(&buffer)` is right wherever a `CudaSlice` would be. [`OnStream`] is the explicit form, which
 //! also orders a launch where cudarc's event tracking is off.
+//!
+//! # Panics
+//!
+//! A stream that cudarc's `begin_capture` is capturing cannot be waited for. If a use outside that
+//! capture would have to, it is refused. Where cudarc allows no error, that is a panic before any work is
+//! queued: in `.arg`, for an input of cuBLAS, and for a pinned buffer in cudarc's copies.
 
 mod copies;
 mod graph;
@@ -33,14 +39,32 @@ pub use lend::Loan;
 pub use slices::Readable;
 
 use crate::{
-    Pool, View,
+    Error, Pool, View,
     backend::{
-        Cuda, Pinned,
+        BackendError, Cuda, Pinned,
         cuda::{Access, Operand},
     },
 };
-use cudarc::driver::CudaStream;
+use cudarc::driver::{CudaContext, CudaStream, sys};
 use std::{ops::Range, sync::Arc};
+
+/// For the calls of cudarc's that can neither fail nor be stopped. After a failure of the driver, its
+/// next call in `context` returns an error.
+///
+/// # Panics
+///
+/// If it is a capture that keeps the use from being ordered. A stored error might go to another thread,
+/// and the work would then race with the block's earlier owner.
+#[cold]
+#[track_caller]
+fn refuse(error: &Error, context: &CudaContext) {
+    assert!(
+        *error != Error::Backend(BackendError::Capturing),
+        "this use of a buffer must follow work on a stream that other code is capturing; capture \
+         through `Pool::capture`, or use `OnStream` and the buffer's own copies, which return an error"
+    );
+    context.record_err(sys::CUresult::CUDA_ERROR_UNKNOWN.result());
+}
 
 impl<T, B: crate::backend::Backend> View<'_, T, B> {
     #[inline]

@@ -22,12 +22,15 @@ fn device_ptr<'a, T>(
     stream: &'a CudaStream,
     access: Access,
 ) -> (CUdeviceptr, SyncOnDrop<'a>) {
-    // Callers keep such addresses past their guards.
-    view.allocation.usage.note_untracked();
-    let operand = view.operand(access);
-    match view.allocation.observe(operand.begin_guarded(stream)) {
+    match view.allocation.observe(view.operand(access).begin_guarded(stream)) {
         Ok(guard) => (view.extent.address as u64, guard),
-        Err(_) => operand.divert(stream),
+        Err(error) => {
+            // A copy or a fill fails by itself on this address. An input is likely a kernel's, which would not.
+            if access == Read {
+                super::refuse(&error, stream.context());
+            }
+            (0, SyncOnDrop::Record(None))
+        }
     }
 }
 
@@ -96,8 +99,7 @@ macro_rules! writable {
 readable!(Buffer, '_; Growable, '_; SharedBuffer, '_; View<'a>, 'a; ViewMut<'a>, '_);
 writable!(Buffer<T, Cuda>, Growable<T, Cuda>, ViewMut<'_, T, Cuda>);
 
-/// The elements for a copy on `stream`. If that cannot be ordered there are none, so nothing is copied,
-/// and cudarc's next call returns the error.
+/// The elements for a copy on `stream`. If that cannot be ordered there are none, so nothing is copied.
 fn host_slice<'a, T>(
     view: View<'a, T, Pinned>,
     stream: &'a CudaStream,
@@ -106,7 +108,10 @@ fn host_slice<'a, T>(
     let all = view.extent.as_ptr();
     match view.allocation.observe(view.operand(access).begin_guarded(stream)) {
         Ok(guard) => (all, guard),
-        Err(_) => (std::ptr::slice_from_raw_parts_mut(all.cast(), 0), SyncOnDrop::Record(None)),
+        Err(error) => {
+            super::refuse(&error, stream.context());
+            (std::ptr::slice_from_raw_parts_mut(all.cast(), 0), SyncOnDrop::Record(None))
+        }
     }
 }
 

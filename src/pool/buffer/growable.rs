@@ -46,7 +46,7 @@ impl<B: Backend> Pool<B> {
         let most = Request { size: size.max(1), align: align_of::<T>(), site: Location::caller() };
         let (core, lane) = (self.core(), self.shared_lane()?);
         let (mut allocation, address) =
-            Allocation::of(self.persist(|| core.alloc_growable(&lane, most))?);
+            Allocation::of(self.persist(most.site, || core.alloc_growable(&lane, most))?);
         allocation.annotate(self.new_note(address, 0, most.site))?;
         Ok(Growable { allocation, extent: Extent::new(address, 0), max_len, pool: self.clone() })
     }
@@ -96,7 +96,7 @@ impl<T: Pod, B: Backend> Growable<T, B> {
         let (old, new) = (self.extent, Extent::<T>::new(self.extent.address, len));
         let request = Request { size: new.size(), align: 1, site: Location::caller() };
         let (block, core) = (&self.allocation, self.pool.core());
-        let grown = self.pool.persist(|| {
+        let grown = self.pool.persist(request.site, || {
             core.recharge(block, new.size())?;
             core.grow_block(block, old.address, request)
                 .inspect_err(|_| _ = core.recharge(block, old.size()))

@@ -9,7 +9,7 @@ use crate::{
     block::BlockState,
     pool::{core::Core, state::Held},
 };
-use std::collections::VecDeque;
+use std::{collections::VecDeque, sync::Arc};
 
 /// With their blocks' sizes, oldest first. Each block counts as a holder of its lane, but not of the
 /// pool, which empties this when its last handle goes.
@@ -64,14 +64,36 @@ impl<B: Backend> Core<B> {
 
     /// Verifies and frees the oldest blocks until at most `keep` bytes are left. False if none was
     /// freed. The caller holds no lock.
+    ///
+    /// It waits only for the pool's own streams. A wait for the whole device would invalidate any capture
+    /// that the pool does not know of.
     pub fn release_quarantine(&self, keep: usize) -> bool {
+        self.release_quarantine_after(keep, || {
+            let lanes = Vec::from_iter(
+                self.state.lock().lanes.iter().flatten().map(|it| Arc::clone(&it.lane)),
+            );
+            lanes.iter().try_for_each(|lane| {
+                match self.source.backend.may_release(&lane.stream)? {
+                    true => self.source.drain(&lane.stream),
+                    false => Err(BackendError::Capturing),
+                }
+            })
+        })
+    }
+
+    /// The same after `wait`, which lets the stray writes arrive that are to be found.
+    pub fn release_quarantine_after(
+        &self,
+        keep: usize,
+        wait: impl FnOnce() -> Result<(), BackendError>,
+    ) -> bool {
         if !self.config.checks.poison {
             return false;
         }
         let mut has_released = false;
         // Only blocks that are there now: the wait does not cover writes to later ones.
         let present = self.quarantine.lock().0.len();
-        let synchronized = if present > 0 { self.source.backend.synchronize() } else { Ok(()) };
+        let synchronized = if present > 0 { wait() } else { Ok(()) };
         // A capture forbids the wait. The blocks can stay, unless the pool is closing.
         if synchronized == Err(BackendError::Capturing) && !self.state.lock().is_closed {
             return false;

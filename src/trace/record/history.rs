@@ -48,7 +48,8 @@ pub enum Change {
     Allocate(Arc<Allocated>),
     Free(Arc<Allocated>),
     Failure {
-        size: usize,
+        /// Its address is 0.
+        request: Arc<Allocated>,
         device_free: usize,
     },
     /// The release of a graph pool or, at the start of an export, the bytes that it keeps.

@@ -99,13 +99,24 @@ mod tests {
         let mut history = History { capacity: 10, ..History::default() };
         let mut journal = Journal::create(&path, &history, true).unwrap();
         for size in 1..100 {
-            let change = Change::Failure { size, device_free: 0 };
+            let (label, details) = Default::default();
+            let site = std::panic::Location::caller();
+            let request = crate::trace::record::Allocated {
+                address: 0,
+                size,
+                stream: 0,
+                label,
+                site,
+                backtrace: None,
+                details,
+            };
+            let change = Change::Failure { request: request.into(), device_free: 0 };
             let entry = Entry { time: Duration::ZERO, thread: 1, change };
             journal.append(&history, |rows| log::write_entry(rows, &entry)).unwrap();
             history.push(entry);
             let log = fs::read_to_string(journal.name().unwrap()).unwrap();
             assert!((size.min(10)..=20).contains(&(log.lines().count() - 1)));
-            assert!(log.ends_with(&format!(",{size},0x0,,,,\n")));
+            assert!(log.lines().last().unwrap().contains(&format!(",{size},0x0,")));
         }
         journal.file.remove();
     }

@@ -22,11 +22,12 @@ pub fn write_header(output: &mut impl Write) -> io::Result<()> {
 pub fn write_entry(output: &mut impl Write, entry: &Entry) -> io::Result<()> {
     let Entry { time, thread, .. } = *entry;
     match &entry.change {
-        Change::Allocate(block) => write_allocation(output, time, thread, block, false),
+        Change::Allocate(block) => {
+            write_request(output, (time, thread), Action::Allocate, block, false)
+        }
         Change::Free(block) => write_free(output, time, thread, block, ""),
-        &Change::Failure { size, .. } => {
-            let action = Action::AllocateFailure;
-            writeln!(output, "{},,,,", Row { thread, time, action, pointer: 0, size, stream: 0 })
+        Change::Failure { request, .. } => {
+            write_request(output, (time, thread), Action::AllocateFailure, request, false)
         }
         // To other readers, this frees the null pointer.
         Change::GraphPool(details) => {
@@ -41,7 +42,7 @@ pub fn write_entry(output: &mut impl Write, entry: &Entry) -> io::Result<()> {
 pub fn write_relabel(output: &mut impl Write, block: &Allocated) -> io::Result<()> {
     let (time, thread) = time_and_thread();
     write_free(output, time, thread, block, relabels::MARK)?;
-    write_allocation(output, time, thread, block, false)
+    write_request(output, (time, thread), Action::Allocate, block, false)
 }
 
 /// Begins with what was live before the ring, so that the log is whole.
@@ -49,11 +50,9 @@ pub fn write_history(history: &History, output: impl Write) -> io::Result<()> {
     let output = &mut BufWriter::new(output);
     write_header(output)?;
     let (time, thread) = history.start();
-    history
-        .before
-        .live
-        .values()
-        .try_for_each(|block| write_allocation(output, time, thread, block, true))?;
+    history.before.live.values().try_for_each(|block| {
+        write_request(output, (time, thread), Action::Allocate, block, true)
+    })?;
     history.earlier_graph_pools().try_for_each(|entry| write_entry(output, &entry))?;
     history.ring.iter().try_for_each(|entry| write_entry(output, entry))?;
     output.flush()
@@ -71,10 +70,10 @@ fn write_free(
     writeln!(output, "{row},,{site},,")
 }
 
-fn write_allocation(
+fn write_request(
     output: &mut impl Write,
-    time: Duration,
-    thread: u64,
+    (time, thread): (Duration, u64),
+    action: Action,
     block: &Allocated,
     was_live_before: bool,
 ) -> io::Result<()> {
@@ -84,7 +83,7 @@ fn write_allocation(
         frames.map(|it| format!("{} ({}:{})", it.name, it.file, it.line)).collect();
     let texts = [block.label().as_deref().unwrap_or(""), &site.to_string(), &backtrace.join(" < ")]
         .map(cell);
-    let row = Row { thread, time, action: Action::Allocate, pointer, size, stream };
+    let row = Row { thread, time, action, pointer, size, stream };
     writeln!(output, "{row},{},{}", texts.join(","), Details { was_live_before, ..block.details })
 }
 

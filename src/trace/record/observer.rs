@@ -40,8 +40,8 @@ impl Drop for PoolObserver {
 
 impl Observer for PoolObserver {
     fn observe(&self, event: PoolEvent<'_>) {
-        let is_traced =
-            matches!(event, PoolEvent::Allocated { .. }) && self.recorder.takes_backtraces();
+        let is_traced = matches!(event, PoolEvent::Allocated { .. } | PoolEvent::Refused { .. })
+            && self.recorder.takes_backtraces();
         let backtrace = is_traced.then(Backtrace::new_unresolved);
         let recorded = |address: u64| address | self.space.unwrap_or(0) << SPACE_SHIFT;
         let recording = &mut *self.recorder.0.recording.lock();
@@ -99,8 +99,12 @@ impl Observer for PoolObserver {
                     recording.add(Change::Free(block));
                 }
             }
-            PoolEvent::Refused { size, device_free } => {
-                recording.add(Change::Failure { size, device_free: device_free.unwrap_or(0) });
+            PoolEvent::Refused { size, device_free, label, site } => {
+                let (label, details) = (Mutex::new(label.cloned()), Details::default());
+                let request =
+                    Allocated { address: 0, size, stream: 0, label, site, backtrace, details };
+                let (request, device_free) = (Arc::new(request), device_free.unwrap_or(0));
+                recording.add(Change::Failure { request, device_free });
             }
             PoolEvent::Took { address, size, is_range } => {
                 recording.add(Change::Take(segment(address, size, is_range)));

@@ -53,9 +53,9 @@ fn write_entry(
                 out.key("addr")?.number(block.address)?;
                 (block.size, block.stream, Some(&**block))
             }
-            Change::Failure { size, device_free } => {
+            Change::Failure { request, device_free } => {
                 out.key("device_free")?.number(*device_free as u64)?;
-                (*size, 0, None)
+                (request.size, 0, Some(&**request))
             }
             Change::GraphPool(details) => {
                 out.key("addr")?.number(0)?;

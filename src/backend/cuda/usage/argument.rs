@@ -2,7 +2,7 @@
 
 use super::{
     Operand,
-    operand::{Ending, Target, code_of},
+    order::{Ending, Target},
     streams::Kind,
 };
 use crate::{
@@ -51,8 +51,7 @@ impl Views {
 }
 
 impl Cuda {
-    /// Orders `operand`'s use by a launch. If this gives a view, that is the argument to pass. If the
-    /// use cannot be ordered, the error is stored in the pool's context, where it stops the launch.
+    /// Orders `operand`'s use by a launch. If this gives a view, that is the argument to pass.
     #[inline]
     pub(crate) fn begin_argument<'a>(
         &self,
@@ -65,7 +64,6 @@ impl Cuda {
             return Ok(None);
         }
         self.order_argument(operand, launch, stream)
-            .inspect_err(|error| operand.events.context.record_err(code_of(error).result()))
     }
 
     fn order_argument<'a>(
@@ -90,7 +88,7 @@ impl Cuda {
             Target { stream, capture: None, events, kind: Some(Kind::Tail), tail: tail.as_ref() };
 
         // An earlier argument has found the stream outside any capture, and has the tail recorded.
-        if on.tail.is_some_and(|tail| launch.waits_for(tail.unrecorded)) {
+        if on.tail.is_some_and(|tail| launch.waits_for(tail.start.handle)) {
             return operand.order(&on).map(|_| None);
         }
         let ending = stream.context.run(|| {

@@ -41,8 +41,12 @@ struct ForeignGraphUse {
     streams: Vec<CudaQueue>,
 }
 
-fn conflict(one: Access, other: Access) -> bool {
-    one.max(other) == Access::Write
+impl ForeignGraphUse {
+    /// Makes each launch of a pool's graph follow those of this one.
+    fn precede(&self, launches: &Launches) {
+        let elsewhere = self.streams.iter().filter(|it| it.stream != launches.queue.stream);
+        elsewhere.for_each(|queue| launches.follow_stream(queue));
+    }
 }
 
 impl GraphUses {
@@ -50,62 +54,74 @@ impl GraphUses {
         self.pools.is_empty() && self.foreign.is_empty()
     }
 
-    /// The pools' graphs whose launches and this use need more order than one stream gives.
-    pub fn conflicting(&self, stream: Stream, access: Access) -> impl Iterator<Item = &Launches> {
-        let conflicting = self.pools.iter().filter(move |it| conflict(it.access, access));
-        conflicting.map(|it| &*it.launches).filter(move |it| it.queue.stream != stream)
+    /// The pools' graphs whose launches `stream` does not order.
+    pub fn launched_off(&self, stream: Stream) -> impl Iterator<Item = &Launches> {
+        self.pools.iter().map(|it| &*it.launches).filter(move |it| it.queue.stream != stream)
     }
 
-    /// Runs `follow` for each stream that may have a conflicting launch of a foreign graph. One that is
-    /// being captured cannot be marked, and that must not make the buffer unusable.
+    /// Runs `follow` once for each stream that may have a launch of a foreign graph.
     fn each_foreign_stream(
         &self,
-        access: Access,
         mut follow: impl FnMut(&CudaQueue) -> Result<(), BackendError>,
     ) -> Result<(), BackendError> {
-        let conflicting = self.foreign.iter().filter(|it| conflict(it.access, access));
-        conflicting.flat_map(|it| &it.streams).try_for_each(|queue| match follow(queue) {
-            Err(BackendError::Capturing) => Ok(()),
-            outcome => outcome,
-        })
+        let mut done = Vec::new();
+        for (graph, queue) in
+            self.foreign.iter().flat_map(|it| it.streams.iter().map(|queue| (&it.graph, queue)))
+        {
+            if !done.contains(&queue.stream) {
+                match follow(queue) {
+                    // A graph that is still being captured has no launches.
+                    Err(BackendError::Capturing)
+                        if Capture::of(queue.stream)?.is_some_and(|it| it.id == graph.id) => {}
+                    outcome => outcome.map(|()| done.push(queue.stream))?,
+                }
+            }
+        }
+        Ok(())
     }
 
-    /// Makes later work on `stream` follow the launches that `access` conflicts with.
-    pub fn precede(&self, stream: Stream, access: Access) -> Result<(), BackendError> {
-        self.conflicting(stream, access).try_for_each(|launches| launches.end.precede(stream))?;
-        self.each_foreign_stream(access, |queue| queue.precede(stream))
+    /// Makes later work on `stream` follow their launches.
+    pub fn precede(&self, stream: Stream) -> Result<(), BackendError> {
+        self.launched_off(stream).try_for_each(|launches| launches.end.precede(stream))?;
+        self.each_foreign_stream(|queue| queue.precede(stream))
     }
 
-    pub fn add_fences(
-        &self,
-        access: Access,
-        fences: &mut Vec<(u64, Fence)>,
-    ) -> Result<(), BackendError> {
-        let elsewhere =
-            self.pools.iter().filter(|it| !it.is_at_home && conflict(it.access, access));
-        fences.extend(
-            elsewhere.map(|it| (it.launches.queue.stream.id(), Fence::after(&it.launches.end))),
-        );
-        self.each_foreign_stream(access, |queue| {
+    pub fn add_fences(&self, fences: &mut Vec<(u64, Fence)>) -> Result<(), BackendError> {
+        let elsewhere = self.pools.iter().filter(|it| !it.is_at_home).map(|it| &it.launches);
+        fences.extend(elsewhere.map(|it| (it.queue.stream.id(), Fence::after(&it.end))));
+        self.each_foreign_stream(|queue| {
             queue.mark().map(|event| fences.push((queue.stream.id(), Fence::at(event))))
         })
+    }
+
+    fn forget_ended(&mut self) {
+        self.pools.retain(|it| !it.launches.are_over());
+        self.foreign.retain(|it| !it.graph.is_gone());
     }
 }
 
 impl Uses {
-    /// A copy, so that no driver call is made under the lock.
-    pub fn live_graphs(&self) -> GraphUses {
+    /// The graphs whose launches `access` conflicts with.
+    pub fn graphs_against(&self, access: Access) -> GraphUses {
         let mut graphs = self.graphs.lock();
-        graphs.foreign.retain(|it| !it.graph.is_gone());
-        graphs.clone()
+        graphs.forget_ended();
+        let pools = graphs.pools.iter().filter(|it| access.conflicts_with(it.access));
+        let foreign = graphs.foreign.iter().filter(|it| access.conflicts_with(it.access));
+        GraphUses { pools: pools.cloned().collect(), foreign: foreign.cloned().collect() }
     }
 }
 
 impl Usage {
+    /// That of the youngest graph, so that a buffer seldom passes from one keeper to the next.
     pub(in crate::backend::cuda) fn keeper(&self, inbox: &Arc<Inbox>) -> Option<Arc<Keeper>> {
-        let GraphUses { pools, foreign } = self.uses.get()?.live_graphs();
-        let of_a_pool = pools.iter().filter(|it| it.is_kept).find_map(|it| it.launches.keeper());
-        of_a_pool.or_else(|| foreign.iter().find_map(|it| it.graph.keeper(inbox)))
+        let mut graphs = self.uses.get()?.graphs.lock();
+        let mut kept = graphs.pools.iter().rev().filter(|it| it.is_kept);
+        let mut keeper = kept.find_map(|it| it.launches.keeper());
+        while keeper.is_none() {
+            keeper = graphs.foreign.last()?.graph.keeper(inbox);
+            graphs.foreign.pop_if(|_| keeper.is_none());
+        }
+        keeper
     }
 }
 
@@ -118,11 +134,12 @@ impl Operand<'_> {
             home.graph_pool.as_deref().inspect(|pool| launches.precede_all(pool));
         }
         uses.streams.conflicting(self.access, None).for_each(|it| launches.follow_once(&it.marker));
-        uses.followed.lock().clear();
+        uses.followed.lock().interrupt(self.access);
+        let others = uses.graphs_against(self.access);
+        others.launched_off(stream).for_each(|other| launches.alternate_with(other));
+        others.foreign.iter().for_each(|other| other.precede(launches));
 
         let mut graphs = uses.graphs.lock();
-        graphs.pools.retain(|graph| !graph.launches.are_over());
-        graphs.conflicting(stream, self.access).for_each(|other| launches.alternate_with(other));
         match graphs.pools.iter_mut().find(|graph| Arc::ptr_eq(&graph.launches, launches)) {
             Some(known) => {
                 known.access = known.access.max(self.access);
@@ -145,7 +162,7 @@ impl Operand<'_> {
         change: impl FnOnce(&mut ForeignGraphUse) -> T,
     ) -> T {
         let uses = self.usage.uses.get_or_default();
-        uses.followed.lock().clear();
+        uses.followed.lock().interrupt(self.access);
         let foreign = &mut uses.graphs.lock().foreign;
         let at =
             foreign.iter().rposition(|it| Arc::ptr_eq(&it.graph, graph)).unwrap_or_else(|| {
@@ -178,7 +195,8 @@ impl Operand<'_> {
             return Ok(());
         }
         let wait_for = |queue: &CudaQueue| match queue.mark() {
-            // A stream of this capture, or one that it implicitly follows, precedes its launches.
+            // Nothing can be asked of a stream in this capture, or of one that the capture bars. The
+            // stream that the graph is launched on follows its own work, and the legacy stream's.
             Err(BackendError::Capturing)
                 if Capture::of(queue.stream)?.is_none_or(|it| it.id == capture.id) =>
             {
@@ -188,16 +206,18 @@ impl Operand<'_> {
         };
         self.home.map_or(Ok(()), wait_for)?;
         let uses = self.usage.uses.get_or_default();
-        let graphs = uses.live_graphs();
-        let launches = graphs.pools.iter().filter(|it| conflict(it.access, self.access));
+        let graphs = uses.graphs_against(self.access);
         let markers = uses.streams.conflicting(self.access, None).map(|it| &it.marker);
-        for marker in markers.chain(launches.map(|it| &it.launches.end)) {
+        for marker in markers.chain(graphs.pools.iter().map(|it| &it.launches.end)) {
             match &**marker {
                 Marker::Stream(queue) => wait_for(queue),
                 marker => marker.with_event(|event| event.synchronize()),
             }?;
         }
-        self.in_foreign_graph(graph, events, |it| it.waited = it.waited.max(Some(self.access)));
+        self.in_foreign_graph(graph, events, |it| {
+            it.waited = it.waited.max(Some(self.access));
+            graphs.pools.iter().for_each(|other| it.precede(&other.launches));
+        });
         Ok(())
     }
 }

@@ -8,7 +8,7 @@ mod argument;
 mod followed;
 mod graphs;
 mod operand;
-mod sink;
+mod order;
 mod streams;
 
 pub use argument::Launch;
@@ -27,6 +27,12 @@ pub enum Access {
     Write,
 }
 
+impl Access {
+    fn conflicts_with(self, other: Self) -> bool {
+        self.max(other) == Self::Write
+    }
+}
+
 /// What one buffer has been used on, besides its home stream.
 ///
 /// Its flags need no ordering of their own: whatever lets a use follow a write, or a free follow a use,
@@ -43,7 +49,6 @@ struct Uses {
     streams: streams::StreamUses,
     followed: Mutex<followed::Followed>,
     graphs: Mutex<graphs::GraphUses>,
-    sinks: sink::Sinks,
     is_unordered: AtomicBool,
 }
 
@@ -82,7 +87,7 @@ impl Usage {
         let conflicting = uses.streams.conflicting(access, None);
         let mut fences: Vec<_> =
             conflicting.map(|it| (it.stream.id(), Fence::after(&it.marker))).collect();
-        uses.live_graphs().add_fences(access, &mut fences)?;
+        uses.graphs_against(access).add_fences(&mut fences)?;
         Ok(fences)
     }
 

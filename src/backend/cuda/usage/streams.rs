@@ -1,14 +1,16 @@
 //! The streams that a buffer has been used on, each with the end of its last use.
 
-use super::{Access, argument::Views};
+use super::{Access, argument::Views, followed::contains};
 use crate::backend::{
     BackendError,
     cuda::{marker::Marker, queue, stream::Stream},
 };
+use crate::sync::Mutex;
 use cudarc::driver::CudaStream;
+use std::ops::Range;
 use std::sync::{
     Arc, OnceLock, Weak,
-    atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 /// Past this many entries, the per-thread streams of further threads share one.
@@ -34,13 +36,28 @@ pub struct StreamUse {
     pub views: Views,
     pub marker: Arc<Marker>,
     owner: Weak<CudaStream>,
-    has_written: AtomicBool,
+    /// The bytes and the access of its uses, apart from those that a later write has followed.
+    open: Mutex<Option<(Range<usize>, Access)>>,
     next: OnceLock<Box<StreamUse>>,
 }
 
 impl StreamUse {
-    pub fn note(&self, access: Access) {
-        self.has_written.fetch_or(access == Access::Write, Relaxed);
+    pub fn note(&self, bytes: &Range<usize>, access: Access) {
+        let mut open = self.open.lock();
+        let (known, before) = open.take().unwrap_or((bytes.clone(), access));
+        *open = Some((known.start.min(bytes.start)..known.end.max(bytes.end), before.max(access)));
+    }
+
+    /// Whether a write of `bytes` that follows this entry can stand for it from then on. It has those
+    /// bytes exclusively, so no use of them can still be waiting to queue its work.
+    pub fn is_within(&self, bytes: &Range<usize>) -> bool {
+        let open = self.open.lock();
+        open.as_ref().is_some_and(|(own, _)| contains(bytes, own))
+    }
+
+    /// Nothing has to follow it until it is used again.
+    pub fn close(&self) {
+        *self.open.lock() = None;
     }
 
     /// Whether the marker may stand for work on an earlier stream that had this handle. It is about to
@@ -55,7 +72,7 @@ impl StreamUse {
     pub fn enter_capture(&self, id: u64) -> bool {
         let is_new = self.capture.as_ref().is_some_and(|it| it.swap(id, Relaxed) != id);
         if is_new {
-            self.has_written.store(false, Relaxed);
+            self.close();
         }
         is_new
     }
@@ -78,7 +95,7 @@ impl StreamUses {
     ) -> impl Iterator<Item = &StreamUse> {
         self.iter().filter(move |entry| {
             entry.capture.as_ref().map(|it| it.load(Relaxed)) == capture
-                && (access == Access::Write || entry.has_written.load(Relaxed))
+                && entry.open.lock().as_ref().is_some_and(|(_, own)| access.conflicts_with(*own))
         })
     }
 
@@ -104,7 +121,7 @@ impl StreamUses {
                     views: Views::default(),
                     marker: Arc::new(make(stream, kind)?),
                     owner: queue::owner_of(stream),
-                    has_written: AtomicBool::new(false),
+                    open: Mutex::default(),
                     next: OnceLock::new(),
                 };
                 slot.set(Box::new(entry)).is_ok()

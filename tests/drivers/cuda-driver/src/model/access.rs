@@ -102,6 +102,10 @@ impl Driver {
         agent: Agent,
         mode: Mode,
     ) -> Outcome<Vec<Piece>> {
+        // The one address that callers use on purpose, to make a call fail.
+        if start == 0 && len > 0 {
+            return Err(Code::INVALID_VALUE.into());
+        }
         let end = span(start, len)?.end;
         let (Agent::Copy(device) | Agent::Kernel(device)) = agent;
         let refuse = |why: String| {
