@@ -157,3 +157,20 @@ fn minimallocs_columns_are_understood() {
     let unfit = plan(&folder, fixed, "--capacity 128");
     assert!(unfit.code == Some(1) && unfit.stderr.contains("--ignore-offsets"), "{unfit:?}");
 }
+
+#[test]
+#[cfg(unix)]
+fn output_to_a_redirected_standard_stream_keeps_the_rest_of_its_file() {
+    let folder = Folder::empty("plan-redirected");
+    folder.write("in.csv", "lower,upper,size\n0,1,8\n");
+    let start = "mine\nlower,upper,size,offset\n0,1,8,0\n";
+    for name in ["/dev/stdout", "/dev/stderr"] {
+        folder.write("all", "mine\n");
+        let all = std::fs::File::options().append(true).open(folder.0.join("all")).unwrap();
+        let mut command = folder.subcommand("plan", &format!("in.csv --output {name}"));
+        let is_stdout = name == "/dev/stdout";
+        let run = Run::of(if is_stdout { command.stdout(all) } else { command.stderr(all) });
+        let all = folder.read("all");
+        assert!(all.starts_with(start) && all.contains("height") == is_stdout, "{all} {run:?}");
+    }
+}

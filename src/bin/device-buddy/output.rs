@@ -22,6 +22,9 @@ impl Output {
         let real = path.canonicalize().unwrap_or_else(|_| path.into());
         let is_special = fs::symlink_metadata(&real).is_ok_and(|existing| !existing.is_file());
         let bad = |error| Failure::in_file(Status::BadInput, path, error);
+        if let Some(file) = standard_stream_at(path) {
+            return Ok(Self { file, path: path.into(), draft: None });
+        }
         if is_special {
             let file = File::create(path).map_err(bad)?;
             return Ok(Self { file, path: path.into(), draft: None });
@@ -43,6 +46,22 @@ impl Output {
         let Some((draft, real)) = self.draft.take() else { return Ok(()) };
         draft.persist(real).map_err(|failure| self.bad(failure.error))
     }
+}
+
+/// Standard output or error, if it goes to `path`. Replacing its file would lose all else that is written there.
+#[cfg(unix)]
+fn standard_stream_at(path: &Path) -> Option<File> {
+    use std::os::{fd::AsFd, unix::fs::MetadataExt};
+    let identity = |it: fs::Metadata| (it.dev(), it.ino());
+    let target = identity(fs::metadata(path).ok()?);
+    let streams = [io::stdout().as_fd(), io::stderr().as_fd()].map(|it| it.try_clone_to_owned());
+    let mut files = streams.into_iter().flatten().map(File::from);
+    files.find(|file| file.metadata().is_ok_and(|it| identity(it) == target))
+}
+
+#[cfg(not(unix))]
+fn standard_stream_at(_: &Path) -> Option<File> {
+    None
 }
 
 /// The same for two names of one file, also before it exists.
