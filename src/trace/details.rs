@@ -13,6 +13,8 @@ pub const KEY: &str = "device_buddy";
 #[derive(Clone, Copy, Default)]
 pub struct Details {
     pub backend: Option<RecordedBackend>,
+    /// Which of the recorder's pools made the allocation, from 0.
+    pub pool: u64,
     pub capacity: Option<usize>,
     /// The free just before this allocation is the same growable buffer at its old size.
     pub is_resized: bool,
@@ -36,6 +38,7 @@ impl Details {
                 "granularity" => granularity = Some(value.parse().ok()?),
                 "page" => page = Some(value.parse().ok()?),
                 "chunks" => has_chunks = true,
+                "pool" => details.pool = value.parse().ok()?,
                 "growable" => details.capacity = Some(value.parse().ok()?),
                 "resized" => details.is_resized = true,
                 "graph_pool" => details.graph_pool = value.parse().ok()?,
@@ -68,6 +71,22 @@ impl Details {
     }
 }
 
+/// Notices whether a recording's allocations are from more than one pool.
+#[derive(Clone, Copy, Default)]
+pub struct PoolsSeen {
+    first: Option<u64>,
+    pub are_several: bool,
+}
+
+impl PoolsSeen {
+    pub fn note(&mut self, details: &Details) {
+        // Only allocations name their backend and their pool.
+        if details.backend.is_some() {
+            self.are_several |= *self.first.get_or_insert(details.pool) != details.pool;
+        }
+    }
+}
+
 /// Whether `free` and then `next` are how a recording writes a resize.
 pub fn is_resize(free: &Event, next: &Event) -> bool {
     (free.action, next.action) == (Action::Free, Action::Reallocate)
@@ -85,6 +104,7 @@ impl fmt::Display for Details {
                 backend.filter(|it| it.granularity != it.alignment).map(|it| it.granularity as u64),
             ),
             ("page", backend.and_then(|it| it.page).map(|it| it as u64)),
+            ("pool", Some(self.pool).filter(|&it| it != 0)),
             ("growable", self.capacity.map(|it| it as u64)),
             ("graph_pool", Some(self.graph_pool).filter(|&it| it != 0)),
             ("kept", self.kept.map(|it| it as u64)),

@@ -12,6 +12,7 @@ pub struct Followers<'a> {
     /// They stay as they are from the refusal on.
     pub holders: Holders,
     pub refusal: Option<Refusal>,
+    pub is_region_refused: bool,
     /// How many steps it has followed.
     steps: usize,
     /// The number of the step that the pool refused, until it is followed.
@@ -44,7 +45,11 @@ impl Followers<'_> {
             if let Some((_, mut error)) = self.refused.take_if(|(at, _)| *at == self.steps) {
                 self.timeline.iter_mut().for_each(|timeline| timeline.refuse(step));
                 self.count_graph_pools(&mut error);
-                self.refusal = Some(Refusal { request: Request::of(step), error });
+                self.refusal = Some(Refusal {
+                    request: Request::of(step),
+                    is_region: self.is_region_refused,
+                    error,
+                });
             }
             self.steps += 1;
             self.models.perform(step);

@@ -2,7 +2,7 @@
 
 use super::{
     Action, Assumptions, Event, RecordedBackend, TraceError, TraceFault,
-    details::Details,
+    details::{Details, PoolsSeen},
     header::{Columns, Format},
     origins::Origins,
     source::MAX_DEVICES,
@@ -51,14 +51,15 @@ pub struct LogReader<'a> {
     pub devices: BTreeSet<usize>,
     /// The first that a row has named.
     pub backend: Option<RecordedBackend>,
+    pub pools: PoolsSeen,
 }
 
 impl<'a> LogReader<'a> {
     /// Reads as far as the header.
     pub fn new(input: Box<dyn BufRead + 'a>, device: Option<usize>) -> Result<Self, TraceError> {
         let table = Table::open(input, &FORMAT, TraceFault::NoHeader)?;
-        let (origins, devices) = Default::default();
-        Ok(Self { table, origins, has_ended: false, device, devices, backend: None })
+        let (origins, devices, pools) = Default::default();
+        Ok(Self { table, origins, has_ended: false, device, devices, backend: None, pools })
     }
 
     /// What it has assumed so far.
@@ -114,6 +115,7 @@ impl<'a> LogReader<'a> {
         if !details.is_empty() && self.is_recording() {
             let details = parse(details, "Details", "as a recorder writes it", Details::parse)?;
             details.apply_to(&mut event);
+            self.pools.note(&details);
             self.backend = self.backend.or(details.backend);
         }
         Ok(Some(event))

@@ -10,10 +10,14 @@ pub struct Recorded {
     pub is_own: bool,
     /// The most that it really held. Logs do not say.
     pub peak_reserved_bytes: Option<usize>,
+    /// What it already held when the history began.
+    pub first_reserved_bytes: Option<usize>,
     /// A snapshot's `allocator_settings`.
     pub settings: Option<TorchSettings>,
     /// The backend of a recorded pool.
     pub backend: Option<RecordedBackend>,
+    /// Whether several pools shared the recorder. Of a log, this covers the rows that have been read.
+    pub has_several_pools: bool,
 }
 
 impl Recorded {

@@ -118,7 +118,7 @@ impl<'a, B: Backend> Replay<'a, B> {
             this.pass(events, goes_on, replayer, workers)
         })?;
         match report.refusal.take() {
-            Some(Refusal { request, error }) => {
+            Some(Refusal { request, error, .. }) => {
                 Err(ReplayError::Pool { line: request.line, error })
             }
             None => Ok(report),
@@ -207,7 +207,10 @@ impl<'a, B: Backend> Replay<'a, B> {
             let peak_step = forecast.peak_step;
             match forecast.plan(self.pool) {
                 Ok(plan) => replayer.lock().plan = Some(plan),
-                Err(error) => stop(error, peak_step, &mut followers)?,
+                Err(error) => {
+                    followers.is_region_refused = true;
+                    stop(error, peak_step, &mut followers)?;
+                }
             }
         }
         let region_bytes =

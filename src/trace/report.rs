@@ -72,6 +72,8 @@ impl Request {
 pub struct Refusal {
     /// If a planned region did not fit, it is the request at the peak.
     pub request: Request,
+    /// Whether it was a plan's region that the pool refused.
+    pub is_region: bool,
     /// The pool's answer.
     pub error: Error,
 }

@@ -124,6 +124,7 @@ impl<'a> TraceReader<'a> {
             Format::Log(log, _) => Recorded {
                 is_own: log.backend.is_some(),
                 backend: log.backend,
+                has_several_pools: log.pools.are_several,
                 ..Recorded::default()
             },
             Format::Whole { devices, chosen, .. } => devices[*chosen].recorded.clone(),

@@ -108,3 +108,20 @@ fn json_past_a_limit_is_not_read_to_its_end() {
         &["16777216 bytes in a string or an event"],
     );
 }
+
+#[test]
+fn a_failure_in_a_profile_counts_the_live_bytes_that_no_event_shows() {
+    let events = [
+        memory(1.0, 0, 16, 20_000, [20_000, 32_000]),
+        memory(2.0, 0, 16, -20_000, [0, 32_000]),
+        memory(3.0, 0, 16, 1000, [16_000, 32_000]),
+        with(memory(4.0, 0, 0, 15_000, [16_000, 32_000]), "name", json!("[OutOfMemory]")),
+    ];
+    let folder = Folder::new("profile-failure");
+    folder.write("job", profile(&events));
+    assert_eq!(folder.verdict("job", 0)["peak_live_bytes"], 31_000);
+
+    let survived = [&events[..], &[memory(5.0, 0, 32, 1000, [17_000, 32_000])]].concat();
+    folder.write("job", profile(&survived));
+    assert_eq!(folder.verdict("job", 0)["peak_live_bytes"], 20_000);
+}

@@ -68,8 +68,8 @@ impl Observer for PoolObserver {
                 }));
             }
             PoolEvent::Allocated { address, size, stream, label, site, kind } => {
-                let mut details =
-                    Details { backend: self.backend.get().copied(), ..Details::default() };
+                let backend = self.backend.get().copied();
+                let mut details = Details { backend, pool: self.number, ..Details::default() };
                 match kind {
                     BufferKind::Plain => {}
                     BufferKind::InGraphPool(graph_pool) => {

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::trace::{
     Action, Event, Recorded, SnapshotFault, TraceError, TraceFormat,
-    details::{self, Details},
+    details::{self, Details, PoolsSeen},
     origins::Origins,
 };
 use hashbrown::{HashMap, HashSet};
@@ -30,6 +30,7 @@ pub struct Importer<'a> {
     sites: HashMap<Value, Option<Arc<str>>, ahash::RandomState>,
     graph_pools: GraphPools,
     recorded: Recorded,
+    pools: PoolsSeen,
     /// What was live before the first entry.
     before: Vec<Event>,
     events: Vec<Event>,
@@ -64,6 +65,7 @@ impl<'a> Importer<'a> {
             sites,
             graph_pools: GraphPools::new(values, segments, entries),
             recorded: Recorded { format: TraceFormat::Snapshot, is_own, ..Recorded::default() },
+            pools: PoolsSeen::default(),
             before,
             events,
             last_events,
@@ -233,6 +235,7 @@ impl<'a> Importer<'a> {
             return;
         }
         self.recorded.peak_reserved_bytes = Some(peak);
+        self.recorded.first_reserved_bytes = Some(bytes(0));
         self.before.iter_mut().for_each(|event| event.reserved_bytes = Some(bytes(0)));
         let (mut changes, mut now) = (self.reserved.iter().peekable(), 0);
         for (index, event) in self.events.iter_mut().enumerate() {
@@ -274,7 +277,9 @@ impl<'a> Importer<'a> {
             let details = Some(text).filter(|it| it.len() <= 1024).and_then(Details::parse);
             let details = details.ok_or(bad(line, SnapshotFault::NoNumber(details::KEY)))?;
             details.apply_to(&mut event);
+            self.pools.note(&details);
             self.recorded.is_own = true;
+            self.recorded.has_several_pools = self.pools.are_several;
             self.recorded.backend = self.recorded.backend.or(details.backend);
         } else if action != Action::AllocateFailure {
             event.graph_pool = self.graph_pools.of(values, record, pointer, line);

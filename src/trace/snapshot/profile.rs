@@ -102,7 +102,13 @@ impl Profile {
             let events = in_order(events, &operators);
             let peak_reserved_bytes =
                 events.iter().filter_map(|it| it.reserved_bytes).max().filter(|&it| it > 0);
-            let recorded = Recorded { format, peak_reserved_bytes, ..Recorded::default() };
+            let first_reserved_bytes = events.first().and_then(|it| it.reserved_bytes);
+            let recorded = Recorded {
+                format,
+                peak_reserved_bytes,
+                first_reserved_bytes,
+                ..Recorded::default()
+            };
             DeviceTrace { device: device.unwrap_or(0), events, recorded }
         };
         Ok(self.devices.into_iter().map(import).collect())
@@ -132,6 +138,9 @@ fn in_order(mut found: Vec<MemoryEvent>, operators: &[Operator]) -> Vec<Event> {
     let mut sizes = HashMap::<u64, usize, ahash::RandomState>::default();
     // `change` and its peak are the live bytes less those at the start.
     let (mut change, mut peak_change, mut peak_allocated) = (0, 0, 0);
+    // The job ended on any failure past its last allocation, so a replay counts that request.
+    let last_allocation = found.iter().rposition(|it| it.event.action == Action::Allocate);
+    let lines_survived = last_allocation.map_or(0, |index| index as u64 + 1);
     for (line, MemoryEvent { mut event, time, allocated, .. }) in (1..).zip(found) {
         match event.action {
             Action::Allocate => {
@@ -156,9 +165,11 @@ fn in_order(mut found: Vec<MemoryEvent>, operators: &[Operator]) -> Vec<Event> {
         }
         // The first event may be a free, and then the start can be the peak.
         let at_start = allocated.filter(|_| line == 1).map(|it| it - change);
-        peak_allocated =
-            [allocated, at_start].into_iter().flatten().fold(peak_allocated, i128::max);
-        peak_change = peak_change.max(change);
+        let is_counted = event.action == Action::AllocateFailure && line > lines_survived;
+        let request = if is_counted { event.size as i128 } else { 0 };
+        let needed = allocated.map(|it| it + request);
+        peak_allocated = [needed, at_start].into_iter().flatten().fold(peak_allocated, i128::max);
+        peak_change = peak_change.max(change + request);
         events.push(Event { line, ..event });
     }
 
