@@ -169,12 +169,13 @@ fn a_run_that_does_not_fit_says_where_and_why() {
 fn the_least_limit_is_enough_and_a_little_less_is_not() {
     let folder = Folder::new("least");
     for options in ["", "--growth chunks", "--backend host"] {
-        let object = folder.replay(&format!("small.csv --json --min-limit {options}")).object();
+        let object = folder.verdict(&format!("small.csv --min-limit {options}"), 0);
         let least = object["min_limit_bytes"].as_u64().unwrap() as usize;
         assert!((4 * MIB..5 * MIB).contains(&least), "{object}");
         folder.replay(&format!("small.csv --json {options} --limit {least}")).object();
         let less = folder.replay(&format!("small.csv {options} --limit {}", least - 1024));
-        less.assert_fails(1, "out of memory");
+        assert_eq!((less.code, &*less.stdout), (Some(1), ""), "{less:?}");
+        assert_says(&less.stderr, &["error: ", "out of memory"]);
     }
     let table = folder.replay("small.csv --min-limit").stdout;
     assert!(table.contains("least limit\n") && table.contains(" 4.00 MiB\n  model"), "{table}");

@@ -128,3 +128,28 @@ fn recordings_with_no_details_open_whole() {
     }
     assert_eq!(folder.verdict("snapshot", 0)["recorded"]["name"], "device-buddy");
 }
+
+#[test]
+fn a_growable_buffer_that_could_not_grow_is_counted_once() {
+    let recorder = Recorder::ring(100);
+    let pool = Pool::builder(Sim::new()).limit(64 * MIB).record(&recorder).build().unwrap();
+    let mut cache = pool.alloc_growable::<u8>(GIB).unwrap();
+    cache.resize(60 * MIB).unwrap();
+    cache.resize(70 * MIB).unwrap_err();
+    for object in verdicts("refused-growth", &recorder, "--min-limit") {
+        assert_eq!([&object["peak_live_bytes"], &object["min_limit_bytes"]], [70 * MIB; 2]);
+    }
+}
+
+#[test]
+fn pools_that_share_a_recorder_are_not_summed_in_silence() {
+    let recorder = Recorder::ring(100);
+    let pools = [(); 2].map(|()| Pool::builder(Sim::new()).record(&recorder).build().unwrap());
+    let mut buffers = Vec::new();
+    for (pool, is_shared) in pools.iter().rev().zip([false, true]) {
+        buffers.push(pool.alloc_bytes(MIB).unwrap());
+        for object in verdicts("shared", &recorder, "") {
+            assert_eq!(object["warnings"].to_string().contains("several pools"), is_shared);
+        }
+    }
+}

@@ -284,9 +284,9 @@ fn the_least_limit_holds_when_the_job_repeats() {
     folder.write("once", &log);
     folder.write("often", format!("{header}\n{}", rows.repeat(5)));
     for growth in ["range", "chunks"] {
-        let least =
-            folder.verdict(&format!("once --min-limit --growth {growth}"), 0)["min_limit_bytes"]
-                .take();
+        let object = folder.verdict(&format!("once --min-limit --growth {growth}"), 0);
+        assert_eq!(object["warnings"].to_string().contains("leave a margin"), growth == "chunks");
+        let least = &object["min_limit_bytes"];
         folder.verdict(&format!("often --limit {least} --growth {growth}"), 0);
         let table = folder.replay(&format!("once --min-limit --growth {growth}")).stdout;
         let shown = table.lines().nth(3).unwrap().split_whitespace().nth_back(1).unwrap();
@@ -299,4 +299,73 @@ fn a_label_cannot_steer_the_terminal() {
     let folder = Folder::new("escape");
     folder.write("job", "Action,Pointer,Size,Label,Site\nallocate,1,4096,\u{1b}[2J,a.rs:1\n");
     assert_says(&folder.replay("job --limit 1").stderr, &["\"\u{fffd}[2J\" from a.rs:1"]);
+}
+
+#[test]
+fn a_device_with_no_history_needs_what_pytorch_reserved_on_it() {
+    let entries = [entry("alloc", LOW, 10 * MIB), entry("free_completed", LOW, 10 * MIB)];
+    let job = |idle| {
+        let quiet = segment(1, HIGH, &[("active_allocated", 4 * MIB), ("inactive", idle)]);
+        snapshot(&[segment(0, LOW, &[("inactive", 10 * MIB)]), quiet], &[&entries, &[]])
+    };
+    assert_eq!(folder_with("quiet", &job(MIB)).verdict("job --limit 24MiB", 0)["fits"], true);
+
+    let folder = folder_with("quiet", &job(66 * MIB));
+    for options in ["--limit 24MiB", "--min-limit"] {
+        let object = folder.verdict(&format!("job {options}"), 2);
+        assert_eq!(json!([object["device"], object["fits"]]), json!([1, null]), "{options}");
+    }
+    let parts = ["device 1 has no history", "device 0: 10.00 MiB live at its peak"];
+    assert_says(&folder.replay("job").stdout, &parts);
+    assert_eq!(folder.verdict("job --limit 24MiB --device 0", 0)["fits"], true);
+}
+
+#[test]
+fn a_history_that_begins_after_the_peak_gets_a_warning() {
+    let [taken, made] = ["segment_alloc", "alloc"].map(|it| entry(it, LOW, 5 * GIB));
+    let warnings = |idle, entries: &[Value]| {
+        let segments = [segment(0, LOW, &[("active_allocated", 5 * GIB), ("inactive", idle)])];
+        let folder = folder_with("late", &snapshot(&segments, &[entries]));
+        folder.verdict("job --limit 24GB", 0)["warnings"].to_string()
+    };
+    let parts = ["already reserved 70.00 GiB", "may have needed more"];
+    assert_says(&warnings(65 * GIB, std::slice::from_ref(&made)), &parts);
+    assert!(!warnings(GIB, std::slice::from_ref(&made)).contains("already"));
+    let whole = [with(taken, "size", json!(70 * GIB)), made];
+    assert!(!warnings(65 * GIB, &whole).contains("already"));
+}
+
+#[test]
+fn a_model_is_not_said_to_fit_a_backend_that_it_was_not_held_to() {
+    let folder = Folder::new("no-limit");
+    folder.write("job", log_of(&["allocate,1,35184372088832"]));
+    let run = folder.replay("job");
+    assert_says(&run.stderr, &["model: PyTorch default would reserve 32.00 TiB"]);
+    assert!(!run.stderr.contains("fits"), "{run:?}");
+}
+
+#[test]
+fn every_device_is_reported_at_the_least_limit() {
+    let folder = Folder::new("devices-at-limit");
+    let rows = [0, 1].map(|device| {
+        let [small, large] = [100 * MIB, 120 * MIB];
+        format!("alloc,{device},1,{small}\nfree,{device},1,0\nalloc,{device},1,{large}\n")
+    });
+    folder.write("job", format!("Action,Device,Pointer,Size\n{}", rows.concat()));
+    let object = folder.verdict("job --min-limit --growth chunks", 0);
+    for device in object["devices"].as_array().unwrap() {
+        assert_eq!(device["peak_reserved_bytes"], object["min_limit_bytes"], "{object}");
+    }
+}
+
+#[test]
+fn a_plan_that_does_not_fit_says_that_its_region_was_refused() {
+    let folder = folder_with("region", &ran_out());
+    assert_says(&folder.replay("job --limit 80GiB --planned").stderr, &["the plan's one region"]);
+    assert!(!folder.replay("job --limit 80GiB").stderr.contains("region"));
+
+    let rows = format!("allocate,1,{GIB},,,growable={GIB}\n");
+    folder.write("growable", format!("Action,Pointer,Size,Label,Site,Details\n{rows}"));
+    let run = folder.replay("growable --limit 8MiB --planned");
+    assert!(run.code == Some(1) && !run.stderr.contains("plan"), "{run:?}");
 }

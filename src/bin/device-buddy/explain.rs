@@ -36,10 +36,12 @@ fn refusal(verdict: &Verdict<'_>, args: &ReplayArgs) -> Option<String> {
             .map(|it| format!("recorded: {} reserved {}", recorded.name(), size(it))),
     );
     lines.extend(report.models.iter().filter(|_| report.has_history).map(|model| {
-        let name = model.policy.name();
+        let (name, bytes) = (model.policy.name(), size(model.peak_reserved_bytes));
         match model.failed_at_line {
             Some(line) => format!("model: {name} {}", runs_out(line)),
-            None => format!("model: {name} fits, in {}", size(model.peak_reserved_bytes)),
+            // The models know the limit, but not what the backend can give.
+            None if run.is_over_limit() => format!("model: {name} fits, in {bytes}"),
+            None => format!("model: {name} would reserve {bytes}"),
         }
     }));
     lines.extend(devices(verdict).into_iter().filter(|_| verdict.devices.len() > 1));
@@ -48,25 +50,28 @@ fn refusal(verdict: &Verdict<'_>, args: &ReplayArgs) -> Option<String> {
 
 /// Why the pool refused, who held its memory, and what the job needs.
 pub fn cause(verdict: &Verdict<'_>, args: &ReplayArgs) -> Option<String> {
-    let run @ DeviceRun { report, .. } = verdict.run();
+    let report = &verdict.run().report;
     let refusal = report.refusal.as_ref()?;
     let mut error = refusal.error.clone();
     if let (Error::OutOfMemory(report), BackendName::Sim) = (&mut error, args.backend) {
         report.device_free_bytes = None;
     }
     let mut lines = vec![error.to_string()];
-    let which = match report.region_bytes {
-        _ if report.final_failure.as_ref() == Some(&refusal.request) => {
-            "the request that the job itself failed on"
-        }
-        None if args.planned => "the request at the plan's peak",
-        _ => "the request",
+    if refusal.is_region {
+        lines.push("the pool was asked for the plan's one region, before any buffer".into());
+    }
+    let which = if report.final_failure.as_ref() == Some(&refusal.request) {
+        "the request that the job itself failed on"
+    } else if refusal.is_region {
+        "the request at the plan's peak"
+    } else {
+        "the request"
     };
     lines.push(format!("{which}: {}", request(&refusal.request)));
     lines.extend(report.holders.iter().map(|it| format!("live: {}", holder(it))));
     if !report.has_history {
         lines.push(format!("{} is live in all", size(report.peak_live_bytes)));
-        lines.push(no_history(run));
+        lines.push(no_history(verdict));
     } else {
         let more = if report.final_failure.is_some() { ", and may need more" } else { "" };
         lines.push(format!(
@@ -99,10 +104,15 @@ pub fn devices(verdict: &Verdict<'_>) -> Vec<String> {
 }
 
 /// What is missing, and how to get it.
-pub fn no_history(run: &DeviceRun) -> String {
-    let what = match run.report.peak_live_bytes {
-        0 => "the file has no allocations, so there is nothing to replay",
-        _ => "the file has no history to replay, only what was live at one moment",
+pub fn no_history(verdict: &Verdict<'_>) -> String {
+    let (run, devices) = (verdict.run(), &verdict.devices);
+    let what = if devices.iter().any(|it| it.report.has_history) {
+        let device = run.device.unwrap_or(0);
+        &format!("device {device} has no history, and may need most (see --device)")
+    } else if devices.iter().all(|it| it.report.peak_live_bytes == 0) {
+        "the file has no allocations, so there is nothing to replay"
+    } else {
+        "the file has no history to replay, only what was live at one moment"
     };
     let how = match run.recorded.format {
         _ if run.recorded.is_own => {

@@ -37,8 +37,7 @@ pub fn describe(verdict: &Verdict<'_>, args: &ReplayArgs, timeline: &mut Timelin
     for (name, value) in facts {
         value.iter().for_each(|value| timeline.describe(name, value));
     }
-    let no_history =
-        (!verdict.run().report.has_history).then(|| explain::no_history(verdict.run()));
+    let no_history = (!verdict.run().report.has_history).then(|| explain::no_history(verdict));
     no_history.iter().chain(&verdict.warnings).for_each(|warning| timeline.warn(warning));
 }
 

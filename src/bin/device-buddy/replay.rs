@@ -15,6 +15,7 @@ use crate::{
     warning,
 };
 use device_buddy::{
+    Growth,
     backend::{Backend, Host, Sim},
     trace::{RecordedBackend, Recorder, ReplayError, Timeline, Verify},
 };
@@ -131,6 +132,11 @@ fn replay<'t, B: Backend>(pools: &Pools<'_, B>, trace: &'t Path) -> Result<Verdi
     let mut min_limit =
         if searches_first { min_limit::find(pools, &job, &devices, 0)? } else { None };
 
+    if min_limit.is_some() && devices.len() > 1 {
+        // With no limit, another device may have reserved more than the limit that is reported.
+        devices = pools.run_each(&job, min_limit)?;
+    }
+
     let (device, limit) = (job.devices[chosen], min_limit.or(args.limit));
     let mut events = job.events(device).map_err(|error| job.bad(error))?;
     let (recorded, recorder) = (events.recorded(), Recorder::ring(SNAPSHOT_EVENTS));
@@ -155,6 +161,8 @@ fn replay<'t, B: Backend>(pools: &Pools<'_, B>, trace: &'t Path) -> Result<Verdi
         (outcome, _) => outcome,
     };
     let (assumptions, growth) = (events.assumptions(), { pool }.growth());
+    // A log names its pools only as it is read.
+    let recorded = events.recorded();
 
     // A run that failed keeps its files, which end with the request that failed.
     log.map_or(Ok(()), |log| log.keep(|_| Ok(())))?;
@@ -177,7 +185,10 @@ fn replay<'t, B: Backend>(pools: &Pools<'_, B>, trace: &'t Path) -> Result<Verdi
     } else if args.min_limit && args.planned {
         min_limit = min_limit::find(pools, &job, &devices, 0)?;
     }
-    let warnings = warning::all(assumptions, &devices, chosen);
+    let mut warnings = warning::all(assumptions, &devices, chosen);
+    if min_limit.is_some() && growth == Growth::Chunks && !args.planned {
+        warnings.push(warning::CHUNKS_NEED_A_MARGIN.into());
+    }
     let verdict = Verdict { trace, growth, limit, min_limit, devices, chosen, warnings };
     verdict.warnings.iter().for_each(|text| warn(trace, text));
     page::describe(&verdict, args, &mut timeline);

@@ -157,18 +157,21 @@ fn percent(share: Option<f64>) -> String {
 
 /// What a file with no history does tell.
 fn print_state(out: &mut impl Write, verdict: &Verdict<'_>) -> io::Result<()> {
-    writeln!(out, "{}: {}", printable(verdict.trace), explain::no_history(verdict.run()))?;
+    writeln!(out, "{}: {}", printable(verdict.trace), explain::no_history(verdict))?;
     for DeviceRun { device, recorded, report } in &verdict.devices {
         let reserved = recorded
             .peak_reserved_bytes
             .map(|it| format!(", and {} reserved {}", recorded.name(), size(it)));
         if report.peak_live_bytes > 0 || reserved.is_some() {
             let (device, live) = (device.unwrap_or(0), size(report.peak_live_bytes));
-            writeln!(out, "  device {device}: {live} live{}", reserved.unwrap_or_default())?;
-            report
-                .holders
-                .iter()
-                .try_for_each(|it| writeln!(out, "    {}", explain::holder(it)))?;
+            // The holders of a device with a history are those at its end, and not at its peak.
+            let (when, holders) = if report.has_history {
+                (" at its peak", &[][..])
+            } else {
+                ("", &report.holders[..])
+            };
+            writeln!(out, "  device {device}: {live} live{when}{}", reserved.unwrap_or_default())?;
+            holders.iter().try_for_each(|it| writeln!(out, "    {}", explain::holder(it)))?;
         }
     }
     Ok(())

@@ -34,7 +34,10 @@ impl DeviceRun {
     pub fn need(&self) -> (bool, usize, usize) {
         let Report { lower_bound_bytes, peak_reserved_bytes, .. } = self.report;
         let is_refused = self.report.refusal.is_some();
-        (is_refused, if is_refused { 0 } else { peak_reserved_bytes }, lower_bound_bytes)
+        // With no history, only what was really reserved tells of the peak.
+        let recorded = self.recorded.peak_reserved_bytes.filter(|_| !self.report.has_history);
+        let reserved = peak_reserved_bytes.max(recorded.unwrap_or(0));
+        (is_refused, if is_refused { 0 } else { reserved }, lower_bound_bytes)
     }
 
     /// `None` if there is no history to tell from.

@@ -1,7 +1,13 @@
 //! The warnings about a trace that was not whole, or whose job did not end well.
 
-use crate::{explain, verdict::DeviceRun};
+use crate::{explain, units::size, verdict::DeviceRun};
 use device_buddy::trace::{Assumptions, TraceFormat};
+
+pub const CHUNKS_NEED_A_MARGIN: &str =
+    "with chunk growth, a limit a little above the least one can still fail, so leave a margin";
+
+/// An allocator's smallest segments and pages can leave this much idle in any job.
+const USUAL_IDLE_BYTES: usize = 64 << 20;
 
 /// `assumed` is of the `chosen` device.
 pub fn all(assumed: Assumptions, devices: &[DeviceRun], chosen: usize) -> Vec<String> {
@@ -31,6 +37,13 @@ pub fn all(assumed: Assumptions, devices: &[DeviceRun], chosen: usize) -> Vec<St
                 it.line
             )
         }));
+        warnings.extend(unexplained_reserve(other).map(|bytes| {
+            format!(
+                "{} had already reserved {}{on_device} when the history begins, so the job may have needed more before then",
+                other.recorded.name(),
+                size(bytes)
+            )
+        }));
         if index != chosen && !other.report.has_history && run.report.has_history {
             warnings.push(format!(
                 "there is no history{on_device}, so only its live blocks are counted"
@@ -41,9 +54,19 @@ pub fn all(assumed: Assumptions, devices: &[DeviceRun], chosen: usize) -> Vec<St
         warnings
             .push("the profile has no GPU memory events, so those of the CPU were replayed".into());
     }
+    if run.recorded.has_several_pools {
+        warnings.push("several pools shared the recorder, and are replayed as one device; if they were on several, give each device a recorder of its own".into());
+    }
     let unmodelled = run.recorded.settings.iter().flat_map(|it| &it.unmodelled);
     warnings.extend(unmodelled.map(|name| format!("the job set {name}, which the models ignore")));
     warnings
+}
+
+/// What the job's allocator held at the start, if the history needs far less: its peak may have come earlier.
+fn unexplained_reserve(DeviceRun { recorded, report, .. }: &DeviceRun) -> Option<usize> {
+    let needed = report.lower_bound_bytes.max(report.peak_reserved_bytes);
+    let explained = needed.saturating_add((needed / 4).max(USUAL_IDLE_BYTES));
+    recorded.first_reserved_bytes.filter(|&bytes| report.has_history && bytes > explained)
 }
 
 fn gaps(assumed: Assumptions, run: &DeviceRun, devices: usize) -> Option<String> {
