@@ -22,6 +22,8 @@ pub struct Properties {
     pub has_exact_sizes: bool,
     /// Whether what is written can be read back. If not, checked mode has nothing to check.
     pub has_contents: bool,
+    /// Which device it is, where a machine can have several. Recordings keep them apart by it.
+    pub device: usize,
 }
 
 impl Properties {
@@ -37,6 +39,7 @@ impl Properties {
             address_limit: None,
             has_exact_sizes: false,
             has_contents: true,
+            device: 0,
         }
     }
 }

@@ -268,6 +268,7 @@ impl<B: Backend> PoolBuilder<B> {
         if let Some(observer) = &handlers.observer {
             observer.observe(super::observer::PoolEvent::Opened {
                 backend,
+                is_host_memory: <B::Memory as StoreChoice>::Store::HEADER > 0,
                 has_range_growth: ranges.is_some(),
             });
         }

@@ -15,6 +15,7 @@ pub(crate) enum PoolEvent<'a> {
     /// The pool's first event. `has_range_growth` is false if it grows by chunks.
     Opened {
         backend: Properties,
+        is_host_memory: bool,
         has_range_growth: bool,
     },
     /// `stream` is 0 for the pool's first, and never 1 or 2, which mean something to CUDA.

@@ -4,7 +4,7 @@
 //! and the `device_buddy` key of a snapshot's record. Every allocation names its backend, so that any part
 //! of a recording stands alone. Unknown words are skipped.
 
-use super::{Action, Event, RecordedBackend};
+use super::{Action, Event, RecordedBackend, source::MAX_DEVICES};
 use std::fmt;
 
 /// The key in a snapshot.
@@ -15,6 +15,8 @@ pub struct Details {
     pub backend: Option<RecordedBackend>,
     /// Which of the recorder's pools made the allocation, from 0.
     pub pool: u64,
+    /// Which of the memories that those pools use, from 0.
+    pub device: usize,
     pub capacity: Option<usize>,
     /// The free just before this allocation is the same growable buffer at its old size.
     pub is_resized: bool,
@@ -39,6 +41,7 @@ impl Details {
                 "page" => page = Some(value.parse().ok()?),
                 "chunks" => has_chunks = true,
                 "pool" => details.pool = value.parse().ok()?,
+                "device" => details.device = value.parse().ok().filter(|&it| it < MAX_DEVICES)?,
                 "growable" => details.capacity = Some(value.parse().ok()?),
                 "resized" => details.is_resized = true,
                 "graph_pool" => details.graph_pool = value.parse().ok()?,
@@ -105,6 +108,7 @@ impl fmt::Display for Details {
             ),
             ("page", backend.and_then(|it| it.page).map(|it| it as u64)),
             ("pool", Some(self.pool).filter(|&it| it != 0)),
+            ("device", Some(self.device as u64).filter(|&it| it != 0)),
             ("growable", self.capacity.map(|it| it as u64)),
             ("graph_pool", Some(self.graph_pool).filter(|&it| it != 0)),
             ("kept", self.kept.map(|it| it as u64)),

@@ -72,8 +72,9 @@ impl<'a> LogReader<'a> {
         matches!(self.table.columns.optional, [_, _, Some(_), Some(_), ..])
     }
 
+    /// A recording shows that it has several devices only as it is read.
     pub fn has_devices(&self) -> bool {
-        matches!(self.table.columns.optional, [.., Some(_), _])
+        matches!(self.table.columns.optional, [.., Some(_), _]) || self.devices.last() > Some(&0)
     }
 
     fn read_event(&mut self) -> Result<Option<Event>, TraceFault> {
@@ -89,11 +90,20 @@ impl<'a> LogReader<'a> {
     fn parse_row(&mut self) -> Result<Option<Event>, TraceFault> {
         let ([action, pointer, size], [thread, stream, label, site, device, details]) =
             self.table.values();
-        if self.has_devices() {
-            let is_device = |&device: &usize| device < MAX_DEVICES;
-            let device = parse(device, "Device", DEVICE, |text| {
-                parse_whole(text.strip_prefix("cuda:").unwrap_or(text)).filter(is_device)
-            })?;
+        let details = match (self.is_recording(), self.table.columns.optional) {
+            (true, [.., Some(_)]) => {
+                Some(parse(details, "Details", "as a recorder writes it", Details::parse)?)
+            }
+            _ => None,
+        };
+        let device = match self.table.columns.optional {
+            [.., Some(_), _] => Some(parse(device, "Device", DEVICE, |text| {
+                parse_whole(text.strip_prefix("cuda:").unwrap_or(text))
+                    .filter(|&it| it < MAX_DEVICES)
+            })?),
+            _ => details.map(|it| it.device),
+        };
+        if let Some(device) = device {
             self.devices.insert(device);
             if *self.device.get_or_insert(device) != device {
                 return Ok(None);
@@ -112,8 +122,7 @@ impl<'a> LogReader<'a> {
             self.origins.intern(&text_of(field.strip_prefix(b"'").unwrap_or(field)))
         });
         (event.origin, event.site) = (texts.next(), texts.next());
-        if !details.is_empty() && self.is_recording() {
-            let details = parse(details, "Details", "as a recorder writes it", Details::parse)?;
+        if let Some(details) = details {
             details.apply_to(&mut event);
             self.pools.note(&details);
             self.backend = self.backend.or(details.backend);

@@ -53,7 +53,8 @@ impl<'a> TraceReader<'a> {
         Self::open(input, None)
     }
 
-    /// Takes this device. A log with no `Device` column has only one, whatever its number.
+    /// Takes this device. A log that names no devices has only one, whatever its number; that of a
+    /// recording is 0.
     pub fn for_device(input: impl Read + 'a, device: usize) -> Result<Self, TraceError> {
         Self::open(input, Some(device))
     }
@@ -110,7 +111,7 @@ impl<'a> TraceReader<'a> {
     }
 
     /// The file's devices, in order. Of a log, they are those of the rows that have been read. `None` if
-    /// it is a log with no `Device` column.
+    /// it is a log with no `Device` column, or a recording that has so far shown only its first.
     pub fn devices(&self) -> Option<Vec<usize>> {
         match &self.0 {
             Format::Log(log, _) => log.has_devices().then(|| log.devices.iter().copied().collect()),

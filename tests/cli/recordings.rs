@@ -3,7 +3,7 @@
 use crate::{GIB, command::Folder, common::*, torch::*};
 use device_buddy::{
     Growth, Pool,
-    backend::{Backend, Sim},
+    backend::{Backend, Host, Sim},
     trace::Recorder,
 };
 use serde_json::{Value, json};
@@ -150,6 +150,29 @@ fn pools_that_share_a_recorder_are_not_summed_in_silence() {
         buffers.push(pool.alloc_bytes(MIB).unwrap());
         for object in verdicts("shared", &recorder, "") {
             assert_eq!(object["warnings"].to_string().contains("several pools"), is_shared);
+        }
+    }
+}
+
+#[test]
+fn the_devices_of_pools_that_share_a_recorder_are_replayed_apart() {
+    let recorder = Recorder::ring(100);
+    let host = Pool::builder(Host::new()).record(&recorder).build().unwrap();
+    let device = Pool::builder(Sim::new()).limit(8 * MIB).record(&recorder).build().unwrap();
+    drop(device.alloc_bytes(4 * MIB).unwrap());
+    let _held = (host.alloc_bytes(3 * MIB).unwrap(), device.alloc_bytes(6 * MIB).unwrap());
+    // The host's carrying on does not show that the device survived this.
+    device.alloc_bytes(4 * MIB).unwrap_err();
+    drop(host.alloc_bytes(MIB).unwrap());
+    for (options, device, peak) in
+        [("", 1, 10 * MIB), ("--min-limit", 1, 10 * MIB), ("--device 0", 0, 4 * MIB)]
+    {
+        for object in verdicts("devices", &recorder, options) {
+            assert_eq!(
+                [&object["device"], &object["peak_live_bytes"]],
+                [device, peak],
+                "{options}"
+            );
         }
     }
 }

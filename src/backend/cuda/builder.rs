@@ -91,6 +91,7 @@ impl CudaBuilder {
             }
             Ok((properties(&mut mapper, &unnamed)?, unnamed))
         })?;
+        let properties = Properties { device: home.owner.context().ordinal(), ..properties };
         let (peers, (tails, inbox)) = (Peers::new(context, named, unnamed), Default::default());
         Ok(Cuda { tails, peers, inbox, home, mapper, properties, borrowed: None })
     }

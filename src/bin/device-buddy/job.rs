@@ -28,8 +28,8 @@ impl<'a> Job<'a> {
         is_read_again: bool,
     ) -> Result<Self, Failure> {
         let input = Input::open(path)?;
-        let mut reader = TraceReader::new(input.bytes()).map_err(|error| input.bad(error))?;
-        let Some(mut found) = reader.devices() else {
+        let reader = TraceReader::new(input.bytes()).map_err(|error| input.bad(error))?;
+        if reader.devices().is_none() {
             if !is_read_again {
                 input.read_once();
             }
@@ -39,7 +39,24 @@ impl<'a> Job<'a> {
                 whole: None,
                 unread: Some(reader).into(),
             });
-        };
+        }
+        Self::with_devices(input, reader, device)
+    }
+
+    /// For a recording that has turned out to have several devices.
+    pub fn split(self, device: Option<usize>) -> Result<Self, Failure> {
+        let reader = TraceReader::new(self.input.bytes()).map_err(|error| {
+            self.bad(format!("the recording has several devices, so give it as a file: {error}"))
+        })?;
+        Self::with_devices(self.input, reader, device)
+    }
+
+    fn with_devices(
+        input: Input<'a>,
+        mut reader: TraceReader<'static>,
+        device: Option<usize>,
+    ) -> Result<Self, Failure> {
+        let mut found = reader.devices().unwrap_or_default();
         let whole = found.first().and_then(|&first| reader.restart(first));
         if whole.is_some() {
             input.read_once();

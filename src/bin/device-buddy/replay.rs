@@ -121,6 +121,15 @@ fn replay_all<B: Backend>(
 fn replay<'t, B: Backend>(pools: &Pools<'_, B>, trace: &'t Path) -> Result<Verdict<'t>, Failure> {
     let args = pools.args;
     let job = Job::open(trace, args.device, args.limit.is_some() || args.min_limit)?;
+    replay_job(pools, trace, job)
+}
+
+fn replay_job<'t, B: Backend>(
+    pools: &Pools<'_, B>,
+    trace: &'t Path,
+    job: Job<'t>,
+) -> Result<Verdict<'t>, Failure> {
+    let args = pools.args;
     let create = |path: &Option<PathBuf>| path.as_deref().map(Output::create).transpose();
     let (log, snapshot, page) = (create(&args.log)?, create(&args.snapshot)?, create(&args.html)?);
 
@@ -160,6 +169,10 @@ fn replay<'t, B: Backend>(pools: &Pools<'_, B>, trace: &'t Path) -> Result<Verdi
         (Err(error @ ReplayError::Write(_)), Some(log)) => return Err(log.bad(error)),
         (outcome, _) => outcome,
     };
+    if device.is_none() && events.devices().is_some_and(|found| !found.is_empty()) {
+        drop((pool, log, snapshot, page));
+        return replay_job(pools, trace, job.split(args.device)?);
+    }
     let (assumptions, growth) = (events.assumptions(), { pool }.growth());
     // A log names its pools only as it is read.
     let recorded = events.recorded();

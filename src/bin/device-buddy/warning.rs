@@ -55,7 +55,7 @@ pub fn all(assumed: Assumptions, devices: &[DeviceRun], chosen: usize) -> Vec<St
             .push("the profile has no GPU memory events, so those of the CPU were replayed".into());
     }
     if run.recorded.has_several_pools {
-        warnings.push("several pools shared the recorder, and are replayed as one device; if they were on several, give each device a recorder of its own".into());
+        warnings.push("several pools shared the recorder, and are replayed as one device; if they were on several wgpu or simulated devices, give each a recorder of its own".into());
     }
     let unmodelled = run.recorded.settings.iter().flat_map(|it| &it.unmodelled);
     warnings.extend(unmodelled.map(|name| format!("the job set {name}, which the models ignore")));

@@ -35,6 +35,7 @@ pub struct Segment {
     pub address: u64,
     pub size: usize,
     pub is_range: bool,
+    pub device: usize,
 }
 
 impl Segment {
@@ -56,6 +57,18 @@ pub enum Change {
     GraphPool(Details),
     Take(Segment),
     Return(Segment),
+}
+
+impl Change {
+    pub fn device(&self) -> usize {
+        match self {
+            Self::Allocate(block) | Self::Free(block) | Self::Failure { request: block, .. } => {
+                block.details.device
+            }
+            Self::GraphPool(details) => details.device,
+            Self::Take(segment) | Self::Return(segment) => segment.device,
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -86,8 +99,8 @@ pub struct Layout {
     pub live: BTreeMap<u64, Arc<Allocated>>,
     /// Pages of a range that touch are one segment.
     segments: BTreeMap<u64, Segment>,
-    /// The least that each graph pool keeps of what it has freed, by its number.
-    kept: BTreeMap<u64, usize>,
+    /// The least that each graph pool keeps of what it has freed, by its number and its device.
+    kept: BTreeMap<(u64, usize), usize>,
 }
 
 impl Layout {
@@ -96,20 +109,28 @@ impl Layout {
             Change::Allocate(ref block) => {
                 self.live.insert(block.address, Arc::clone(block));
                 if block.details.graph_pool != 0 {
-                    let kept = self.kept.entry(block.details.graph_pool).or_default();
+                    let kept = self
+                        .kept
+                        .entry((block.details.graph_pool, block.details.device))
+                        .or_default();
                     *kept = kept.saturating_sub(block.size);
                 }
             }
             Change::Free(ref block) => {
                 self.live.remove(&block.address);
-                if let Some(kept) = self.kept.get_mut(&block.details.graph_pool) {
+                if let Some(kept) =
+                    self.kept.get_mut(&(block.details.graph_pool, block.details.device))
+                {
                     *kept += block.size;
                 }
             }
-            Change::GraphPool(Details { graph_pool, .. }) => _ = self.kept.remove(&graph_pool),
+            Change::GraphPool(Details { graph_pool, device, .. }) => {
+                _ = self.kept.remove(&(graph_pool, device))
+            }
             Change::Failure { .. } => {}
             Change::Take(mut new) => {
-                let joins = |other: &Segment| new.is_range && other.is_range;
+                let joins =
+                    |other: &Segment| new.is_range && other.is_range && new.device == other.device;
                 let right = self.segments.get(&new.end()).copied().filter(joins);
                 let left = self.around(new.address.wrapping_sub(1)).filter(joins);
                 for other in right.into_iter().chain(left) {
@@ -136,8 +157,13 @@ impl Layout {
 
     /// What an export must say after its live blocks, so that graph pools keep their memory in a replay.
     pub fn graph_pools(&self) -> impl Iterator<Item = Change> {
-        self.kept.iter().filter(|&(_, &kept)| kept > 0).map(|(&graph_pool, &kept)| {
-            Change::GraphPool(Details { graph_pool, kept: Some(kept), ..Details::default() })
+        self.kept.iter().filter(|&(_, &kept)| kept > 0).map(|(&(graph_pool, device), &kept)| {
+            Change::GraphPool(Details {
+                graph_pool,
+                device,
+                kept: Some(kept),
+                ..Details::default()
+            })
         })
     }
 
@@ -153,7 +179,8 @@ impl Layout {
             self.segments.values().map(|&it| (span(it), (it, Vec::new()))).collect();
         let mut end = 0;
         for block in self.live.values() {
-            let own = Segment { address: block.address, size: block.size, is_range: false };
+            let (address, size, device) = (block.address, block.size, block.details.device);
+            let own = Segment { address, size, is_range: false, device };
             // Only two pools of a backend whose addresses repeat between devices can overlap.
             if own.address >= end {
                 end = own.end();

@@ -67,7 +67,11 @@ fn write_free(
 ) -> io::Result<()> {
     let Allocated { address: pointer, size, stream, .. } = *block;
     let row = Row { thread, time, action: Action::Free, pointer, size, stream };
-    writeln!(output, "{row},,{site},,")
+    writeln!(
+        output,
+        "{row},,{site},,{}",
+        Details { device: block.details.device, ..Details::default() }
+    )
 }
 
 fn write_request(

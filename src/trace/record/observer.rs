@@ -20,6 +20,7 @@ pub struct PoolObserver {
     /// Likewise keeps the numbers of its graph pools apart.
     number: u64,
     backend: OnceLock<RecordedBackend>,
+    device: OnceLock<usize>,
 }
 
 impl PoolObserver {
@@ -28,7 +29,7 @@ impl PoolObserver {
         let space = (0..SPACES).find(|&space| !has_unique_addresses && taken.insert(space));
         drop(taken);
         let number = recorder.0.pools.fetch_add(1, Relaxed);
-        Self { recorder, space, number, backend: OnceLock::new() }
+        Self { recorder, space, number, backend: OnceLock::new(), device: OnceLock::new() }
     }
 }
 
@@ -46,10 +47,22 @@ impl Observer for PoolObserver {
         let recorded = |address: u64| address | self.space.unwrap_or(0) << SPACE_SHIFT;
         let recording = &mut *self.recorder.0.recording.lock();
         let live = |address| recording.history().now.live.get(&recorded(address)).cloned();
-        let segment =
-            |address, size, is_range| Segment { address: recorded(address), size, is_range };
+        let device = self.device.get().copied().unwrap_or(0);
+        let on_device = Details { device, ..Details::default() };
+        let segment = |address, size, is_range| Segment {
+            address: recorded(address),
+            size,
+            is_range,
+            device,
+        };
         match event {
-            PoolEvent::Opened { backend, has_range_growth } => {
+            PoolEvent::Opened { backend, is_host_memory, has_range_growth } => {
+                let memory = (!is_host_memory).then_some(backend.device);
+                let mut devices = self.recorder.0.devices.lock();
+                if !devices.contains(&memory) {
+                    devices.push(memory);
+                }
+                _ = self.device.set(devices.iter().take_while(|&&it| it != memory).count());
                 let (alignment, granularity) = (backend.alignment, backend.granularity);
                 let page = backend.ranges.map(|ranges| ranges.page);
                 _ = self.backend.set(RecordedBackend {
@@ -64,12 +77,12 @@ impl Observer for PoolObserver {
                 recording.add(Change::GraphPool(Details {
                     graph_pool,
                     is_release: true,
-                    ..Details::default()
+                    ..on_device
                 }));
             }
             PoolEvent::Allocated { address, size, stream, label, site, kind } => {
                 let backend = self.backend.get().copied();
-                let mut details = Details { backend, pool: self.number, ..Details::default() };
+                let mut details = Details { backend, pool: self.number, ..on_device };
                 match kind {
                     BufferKind::Plain => {}
                     BufferKind::InGraphPool(graph_pool) => {
@@ -100,7 +113,7 @@ impl Observer for PoolObserver {
                 }
             }
             PoolEvent::Refused { size, device_free, label, site } => {
-                let (label, details) = (Mutex::new(label.cloned()), Details::default());
+                let (label, details) = (Mutex::new(label.cloned()), on_device);
                 let request =
                     Allocated { address: 0, size, stream: 0, label, site, backtrace, details };
                 let (request, device_free) = (Arc::new(request), device_free.unwrap_or(0));

@@ -40,6 +40,8 @@ pub(super) struct Shared {
     pub address_spaces: Mutex<BTreeSet<u64>>,
     /// How many pools it has had.
     pub pools: AtomicU64,
+    /// The memories of its pools, in the order of their numbers as devices. `None` is the host's.
+    pub devices: Mutex<Vec<Option<usize>>>,
 }
 
 impl Recorder {
@@ -49,6 +51,7 @@ impl Recorder {
             recording: Mutex::new(recording),
             address_spaces: Mutex::default(),
             pools: 0.into(),
+            devices: Mutex::default(),
         }))
     }
 

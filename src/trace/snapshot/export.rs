@@ -1,4 +1,4 @@
-//! A recording as a snapshot of one device. The entries end at the state that the segments show.
+//! A recording as a snapshot. The entries end at the state that the segments show.
 
 use super::{origin::OriginWriter, pickler::Pickler};
 use crate::trace::{
@@ -9,10 +9,11 @@ use std::io::{self, Write};
 
 pub fn write_snapshot(history: &History, output: impl Write) -> io::Result<()> {
     let mut origins = OriginWriter::default();
+    let segments = history.now.segments();
     Pickler::write(output, |out| {
         out.dict(|out| {
-            out.key("segments")?.list(history.now.segments(), |out, (segment, live)| {
-                write_segment(out, segment, &live, &mut origins)
+            out.key("segments")?.list(&segments, |out, (segment, live)| {
+                write_segment(out, *segment, live, &mut origins)
             })?;
             // PyTorch tells the owner's letting go from the block's becoming free. Here they are one.
             let earlier = Vec::from_iter(history.earlier_graph_pools());
@@ -30,7 +31,10 @@ pub fn write_snapshot(history: &History, output: impl Write) -> io::Result<()> {
                 };
                 actions.iter().map(move |&action| (action, entry))
             });
-            out.key("device_traces")?.list([entries], |out, entries| {
+            let devices = entries.clone().map(|(_, entry)| entry.change.device());
+            let last = devices.chain(segments.iter().map(|(it, _)| it.device)).max().unwrap_or(0);
+            out.key("device_traces")?.list(0..=last, |out, device| {
+                let entries = entries.clone().filter(|(_, entry)| entry.change.device() == device);
                 out.list(entries, |out, (action, entry)| {
                     write_entry(out, action, entry, &mut origins)
                 })
@@ -95,7 +99,7 @@ fn write_segment(
     let allocated = live.iter().map(|block| block.size as u64).sum();
     out.dict(|out| {
         for (key, number) in [
-            ("device", 0),
+            ("device", segment.device as u64),
             ("address", segment.address),
             ("total_size", segment.size as u64),
             ("allocated_size", allocated),
