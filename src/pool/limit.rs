@@ -84,7 +84,15 @@ impl<B: Backend> Pool<B> {
 
     /// Changes the limit, and trims the pool to it if need be. A limit below what cannot be trimmed
     /// is refused with [`Error::LimitTooLow`], and the old one stays.
+    ///
+    /// A [`Budget`](crate::Budget)'s handle is refused with [`Error::Config`], so that code which is given
+    /// a share cannot change the whole pool's limit.
     pub fn set_limit(&self, limit: impl Into<Limit>) -> Result<(), Error> {
+        if self.budget_account().is_some() {
+            return Err(Error::Config(
+                "this handle is a budget's: call `set_limit` on the `Budget`, or on the pool's own handle",
+            ));
+        }
         let (core, cap) = (self.core(), limit.into().for_backend(self.backend())?);
         self.while_trimming(|lane| {
             let limit = core.allowance(cap);

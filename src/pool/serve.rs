@@ -261,6 +261,10 @@ impl<B: Backend> Core<B> {
             match (failures, shortfall) {
                 (0, _) if could_be_here => self.drain_caches(),
                 (1, _) => self.gather(want.source)?,
+                // Returning every idle byte would not make room, and would leave the pool cold.
+                (2.., _) if !has_returned_all && self.would_pass_limit(want.request.size) => {
+                    has_returned_all = true
+                }
                 (2.., Some((missing, spare))) if !has_returned_all => {
                     let has_spared = spare.is_some();
                     let mut returned = self.return_idle(want.source, missing, spare)?;
@@ -284,6 +288,13 @@ impl<B: Backend> Core<B> {
             }
         }
         unreachable!("each round returns memory, of which there is only so much")
+    }
+
+    /// Whether `size` more bytes would pass the limit with no idle byte left.
+    fn would_pass_limit(&self, size: usize) -> bool {
+        self.state
+            .lock()
+            .frozen(|state, _| state.load.live.now().saturating_add(size) > state.cap.most)
     }
 
     pub fn drain_caches(&self) {

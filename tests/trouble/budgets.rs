@@ -74,3 +74,13 @@ fn racing_requests_never_pass_a_budget<B: Backend>(rig: &Rig<B>) {
         thread::scope(|scope| [(); 3].map(|()| scope.spawn(take_all)).map(|it| it.join().unwrap()));
     assert_eq!(held.iter().flatten().count(), 100);
 }
+
+#[test]
+fn a_budgets_handle_does_not_set_the_pools_limit() {
+    let pool = Pool::builder(device_buddy::backend::Sim::new()).limit(64 * MIB).build().unwrap();
+    let tenant = pool.budget("tenant", MIB);
+    for handle in [&*tenant, &tenant.labelled("cache")] {
+        assert!(matches!(handle.set_limit(2 * MIB), Err(Error::Config(_))));
+    }
+    assert_eq!((pool.limit(), tenant.limit()), (Some(64 * MIB), MIB));
+}

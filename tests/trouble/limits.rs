@@ -2,7 +2,7 @@
 
 use crate::{moving::comb, rig::*};
 use device_buddy::{
-    Error, Limit, Reason, Shortage,
+    Error, Limit, Pool, Reason, Shortage,
     backend::{Backend, Sim},
 };
 
@@ -55,4 +55,19 @@ fn a_new_limit_trims_or_is_refused<B: Backend>(rig: &Rig<B>) {
     pool.set_limit(Limit::None).unwrap();
     let _large = pool.alloc_bytes(5 * MIB).unwrap();
     assert_eq!((pool.limit(), audit(&pool).live_blocks), (None, 5));
+}
+
+#[test]
+fn a_request_that_cannot_fit_is_refused_at_once_and_the_pool_stays_warm() {
+    fn refuse<B: Backend>(backend: B) {
+        let pool = Pool::builder(backend).limit(64 * MIB).build().unwrap();
+        let _weights = pool.alloc_bytes(16 * MIB).unwrap();
+        drop(pool.alloc_bytes(46 * MIB).unwrap());
+        let figures = || (pool.stats().backend_calls, pool.stats().reserved_bytes);
+        let before = figures();
+        assert!(matches!(pool.alloc_bytes(48 * MIB + 4096), Err(Error::OutOfMemory(_))));
+        assert_eq!(figures(), before);
+    }
+    refuse(device_buddy::backend::Host::new());
+    refuse(Sim::new());
 }
