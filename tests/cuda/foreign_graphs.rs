@@ -260,7 +260,7 @@ fn checked_mode_leaves_a_capture_on_another_stream_valid() {
 
 #[test]
 fn a_pool_under_pressure_on_another_thread_invalidates_no_capture() {
-    let Some(_gpu) = Gpu::acquire() else { return };
+    let Some(gpu) = Gpu::acquire() else { return };
     let context = context();
     let [stream, reader] = [(); 2].map(|()| context.new_stream().unwrap());
     let pool = builder_on(&stream).limit(4 * MIB).build().unwrap();
@@ -288,6 +288,11 @@ fn a_pool_under_pressure_on_another_thread_invalidates_no_capture() {
         outcome
     });
     assert!(survived.is_ok());
+    // A whole capture can pass while the pool marks the stream. Asking about that mark fails harmlessly.
+    let mut violations = gpu.stand_in().map_or_else(Vec::new, |driver| driver.take_violations());
+    violations
+        .retain(|it| !(it.starts_with("cuEventQuery") && it.ends_with("recorded in a capture")));
+    assert_eq!(violations, [""; 0]);
 }
 
 #[test]

@@ -60,7 +60,7 @@ use std::{ops::Range, sync::Arc};
 fn refuse(error: &Error, context: &CudaContext) {
     assert!(
         *error != Error::Backend(BackendError::Capturing),
-        "this use of a buffer must follow work on a stream that other code is capturing; capture \
+        "this use of a buffer must follow work on a stream that a capture bars; capture \
          through `Pool::capture`, or use `OnStream` and the buffer's own copies, which return an error"
     );
     context.record_err(sys::CUresult::CUDA_ERROR_UNKNOWN.result());
