@@ -72,6 +72,8 @@ pub(crate) use allocation::Allocation;
 pub(crate) use apart::ChunkId;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) use buffer::equal_lengths;
+#[cfg(feature = "cuda")]
+pub(crate) use buffer::zeroed_vec;
 use bytemuck::Pod;
 use holder::{Holder, PoolHolder};
 use state::Grant;

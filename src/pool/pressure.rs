@@ -30,8 +30,11 @@ impl<B: Backend> Pool<B> {
         site: Site,
         attempt: impl Fn() -> Result<T, Error>,
     ) -> Result<T, Error> {
-        // What a graph has let go of may still be charged to a budget.
-        self.backend().free_released(false);
+        let attempt = || {
+            // What a graph has let go of may still hold blocks, and be charged to a budget.
+            self.backend().free_released(false);
+            attempt()
+        };
         match attempt() {
             Err(Error::OutOfMemory(report)) => self.keep_trying(report, site, &attempt),
             outcome => outcome,

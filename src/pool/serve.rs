@@ -60,7 +60,6 @@ impl<B: Backend> Core<B> {
     ) -> Result<Grant<B>, Error> {
         let lane = lane.pool.local().map_or(lane, |local| local.redirected(lane));
         self.check_poison()?;
-        self.source.backend.free_released(false);
         self.conclude(self.serve_quietly(lane, request, apart))
     }
 

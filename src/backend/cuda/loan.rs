@@ -90,10 +90,11 @@ pub fn note_use(graph: &Graph) {
 /// Notes the running captures that could use a slice of `buffer`. While cudarc tracks the slice's events,
 /// only that of its own stream can.
 fn note_captures(buffer: &Operand<'_>, context: &CudaContext) -> Result<(), BackendError> {
-    let mut queues = Vec::from_iter(buffer.home.map(CudaQueue::on_this_thread));
-    if !context.is_managing_stream_synchronization() {
-        queues = CudaQueue::all_known(buffer.events);
-    }
+    let queues = if context.is_managing_stream_synchronization() {
+        Vec::from_iter(buffer.home.map(CudaQueue::on_this_thread))
+    } else {
+        CudaQueue::all_known(buffer.events)
+    };
     queues.iter().try_for_each(|queue| {
         Capture::of(queue.stream)?.map_or(Ok(()), |capture| capture.graph(buffer.events).map(drop))
     })

@@ -6,6 +6,7 @@ use crate::{
         Cuda,
         cuda::{KeepCurrent, copies, failure},
     },
+    pool::zeroed_vec,
 };
 use cudarc::driver::{
     CudaSlice, CudaStream, DevicePtrMut, DeviceRepr, DriverError, HostSlice, SyncOnDrop,
@@ -70,9 +71,7 @@ macro_rules! copies {
 
             /// cudarc's `clone_dtoh`: like [`read_to_vec`](Self::read_to_vec), on `stream`.
             pub fn clone_dtoh(&self, stream: &CudaStream) -> Result<Vec<T>, Error> {
-                let (len, element_size) = (self.len(), size_of::<T>());
-                let mut values = bytemuck::allocation::try_zeroed_vec(len)
-                    .map_err(|()| Error::TooLarge { len, element_size })?;
+                let mut values = zeroed_vec(self.len())?;
                 let Some(span) = self.as_view().span() else { return Ok(values) };
                 let target = bytemuck::cast_slice_mut(&mut values);
                 // SAFETY: a view is initialised, and the lengths are equal.

@@ -77,3 +77,9 @@ impl<T> Extent<T> {
 pub(crate) fn equal_lengths(from: usize, to: usize) -> Result<(), Error> {
     if from == to { Ok(()) } else { Err(Error::LengthMismatch { from, to }) }
 }
+
+/// The target of a copy to the host. A length that the host cannot hold is an error, not an abort.
+pub(crate) fn zeroed_vec<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>, Error> {
+    bytemuck::allocation::try_zeroed_vec(len)
+        .map_err(|()| Error::TooLarge { len, element_size: size_of::<T>() })
+}

@@ -76,9 +76,7 @@ macro_rules! read_methods {
 
             /// Copies it to a new vector.
             pub fn read_to_vec(&self) -> Result<Vec<T>, crate::Error> {
-                let (len, element_size) = (self.len(), size_of::<T>());
-                let mut values = bytemuck::allocation::try_zeroed_vec(len)
-                    .map_err(|()| crate::Error::TooLarge { len, element_size })?;
+                let mut values = super::zeroed_vec(self.len())?;
                 self.read_into(&mut values)?;
                 Ok(values)
             }

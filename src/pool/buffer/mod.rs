@@ -17,9 +17,9 @@ mod shared;
 mod uninit;
 mod view;
 
-pub(crate) use extent::Extent;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) use extent::equal_lengths;
+pub(crate) use extent::{Extent, zeroed_vec};
 pub use growable::Growable;
 pub(crate) use guest::{Ends, Guest};
 #[cfg(feature = "trace")]

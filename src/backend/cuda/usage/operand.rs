@@ -99,15 +99,14 @@ impl<'a> Operand<'a> {
         &self,
         owner: &'a CudaStream,
     ) -> Result<SyncOnDrop<'a>, BackendError> {
-        match self.order_on(owner, Kind::Guard, || Capture::of(Stream::of(owner))) {
-            Ok(Ending::Advance(entry) | Ending::RecordInCapture(entry)) => match &*entry.marker {
-                Marker::Guard(event) => Ok(event.guard(owner)),
-                _ => Ok(SyncOnDrop::Record(None)),
+        Ok(match self.order_on(owner, Kind::Guard, || Capture::of(Stream::of(owner)))? {
+            Ending::Advance(entry) | Ending::RecordInCapture(entry) => match &*entry.marker {
+                Marker::Guard(event) => event.guard(owner),
+                _ => SyncOnDrop::Record(None),
             },
-            Ok(Ending::Nothing) => Ok(SyncOnDrop::Record(None)),
-            Ok(Ending::Synchronize) => Ok(SyncOnDrop::Sync(Some(owner))),
-            Err(error) => Err(error),
-        }
+            Ending::Nothing => SyncOnDrop::Record(None),
+            Ending::Synchronize => SyncOnDrop::Sync(Some(owner)),
+        })
     }
 
     #[inline]
@@ -159,16 +158,8 @@ impl<'a> Operand<'a> {
         let uses = self.usage.uses.get_or_default();
         let mut followed = uses.followed.lock();
         followed.interrupt(self.access);
-        let ending = match self.entry(&on, kind) {
-            Ok((entry, is_new)) => {
-                if !is_new && entry.may_be_of_earlier_stream() {
-                    entry.marker.precede(stream)?;
-                }
-                self.note(entry, &uses.graphs_against(self.access), stream);
-                Ending::Advance(entry)
-            }
-            Err(_) => Ending::Synchronize,
-        };
+        let (entry, ending) = self.entry_to_advance(&on, kind)?;
+        entry.inspect(|entry| self.note(entry, &uses.graphs_against(self.access), stream));
         Use { usage: self.usage, stream, ending }.finish()
     }
 }

@@ -56,16 +56,9 @@ impl<'a> Operand<'a> {
             return Ok(Ending::Nothing);
         }
         let uses = self.usage.uses.get_or_default();
-        let entry = on.kind.filter(|_| !is_at_home).map(|kind| self.entry(on, kind));
-        let (entry, ending) = match entry {
+        let (entry, ending) = match on.kind.filter(|_| !is_at_home) {
             None => (None, Ending::Nothing),
-            Some(Ok((entry, is_new))) => {
-                if !is_new && entry.may_be_of_earlier_stream() {
-                    entry.marker.precede(stream)?;
-                }
-                (Some(entry), Ending::Advance(entry))
-            }
-            Some(Err(_)) => (None, Ending::Synchronize),
+            Some(kind) => self.entry_to_advance(on, kind)?,
         };
 
         let graphs = uses.graphs_against(self.access);
@@ -177,11 +170,23 @@ impl<'a> Operand<'a> {
         Ok(entry.map_or(Ending::Nothing, Ending::RecordInCapture))
     }
 
-    pub(super) fn entry(
+    /// The stream's entry outside a capture, ready to be recorded over, and how its use ends. There is
+    /// none if no marker could be made.
+    pub(super) fn entry_to_advance(
         &self,
         on: &Target<'_>,
         kind: Kind,
-    ) -> Result<(&'a StreamUse, bool), BackendError> {
+    ) -> Result<(Option<&'a StreamUse>, Ending<'a>), BackendError> {
+        let Ok((entry, is_new)) = self.entry(on, kind) else {
+            return Ok((None, Ending::Synchronize));
+        };
+        if !is_new && entry.may_be_of_earlier_stream() {
+            entry.marker.precede(on.stream)?;
+        }
+        Ok((Some(entry), Ending::Advance(entry)))
+    }
+
+    fn entry(&self, on: &Target<'_>, kind: Kind) -> Result<(&'a StreamUse, bool), BackendError> {
         let (events, is_in_capture) = (on.events, on.capture.is_some());
         self.usage.uses.get_or_default().streams.entry(
             on.stream,
