@@ -10,7 +10,7 @@ use super::{
     heaps::Locked,
     holders::HolderId,
     stream::Stream,
-    thread_cache::Taken,
+    taken::Taken,
 };
 use crate::{
     backend::Backend,

@@ -58,7 +58,7 @@ pub fn configure_thread<B: Backend>(core: &Core<B>, settings: ThreadSettings) {
 }
 
 pub fn thread_cached_bytes<B: Backend>(core: &Core<B>) -> usize {
-    core.lock().with_cache(|cache, _| cache.bytes()).unwrap_or(0)
+    core.lock().with_cache(|cache, _| cache.small.bytes()).unwrap_or(0)
 }
 
 pub fn flush_thread_cache<B: Backend>(core: &Core<B>) -> usize {

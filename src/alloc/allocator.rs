@@ -14,7 +14,7 @@ use super::{
     request::{Account, Request, Site},
     steal,
     stream::{Role, SizePool, Stream},
-    thread_cache::{Issued, Taken},
+    taken::{Issued, Taken},
     thread_record::Local,
 };
 use crate::{backend::Backend, block::Store, error::Error, sync::Mutex};
@@ -204,14 +204,15 @@ impl<B: Backend> Allocator<B> {
             return None;
         }
         let (core, Request { size, align, site, account, overhead }) = (&*self.pool, request);
-        let issued = match align <= core.config().backend.alignment.max(1) && overhead == 0 {
-            true => take_plain(core, local, stream.index, size, site, account),
-            false => take_unusual(
-                core,
-                local,
-                stream.index,
-                Request { size, align, site, account, overhead },
-            ),
+        let (config, heap) = (core.config(), stream.index);
+        let issued = if !config.is_plain(align) || overhead > 0 {
+            take_unusual(core, local, heap, Request { size, align, site, account, overhead })
+        } else if size <= config.small_limit {
+            take_plain::<B, true>(core, local, heap, size, site, account)
+        } else if local.own().may_have(config.block_size::<B>(size), false) {
+            take_plain::<B, false>(core, local, heap, size, site, account)
+        } else {
+            take_plain_locked::<B, false>(core, local, heap, size, site, account)
         }?;
         // SAFETY: the block has just been handed out for this stream.
         Some(unsafe { Allocation::adopt(&self.pool, stream, issued.expand()) })
@@ -259,7 +260,11 @@ impl<B: Backend> Allocator<B> {
         if request.size <= config.small_limit && !apart.is_empty() {
             // Such blocks are freed into the cache but never taken from it, so they would pile up there.
             locked.with_cache(|cache, blocks| {
-                cache.size_after_miss(blocks, home.index, config.block_size::<B>(request.size))
+                cache.small.size_after_miss(
+                    blocks,
+                    home.index,
+                    config.block_size::<B>(request.size),
+                )
             });
         }
         let admitted = home;
@@ -424,7 +429,7 @@ impl<B: Backend> Allocator<B> {
 
 /// Serves a request with no overhead, at the backend's own alignment. Its fields come one by one, and so in registers.
 #[inline(never)]
-fn take_plain<B: Backend>(
+fn take_plain<B: Backend, const IS_SMALL: bool>(
     core: &Core<B>,
     local: Local<'_, B>,
     heap: usize,
@@ -432,14 +437,15 @@ fn take_plain<B: Backend>(
     site: Site,
     account: Option<&Arc<Account>>,
 ) -> Option<Issued<B>> {
-    let (config, request) = (core.config(), Request { account, ..Request::new(size, 1, site) });
-    let cached =
-        local.take(heap, config.block_size::<B>(size), size <= config.small_limit, request);
-    cached.or_else(|| take_plain_locked(core, local, heap, size, site, account))
+    let request = Request { account, ..Request::new(size, 1, site) };
+    match local.take(heap, core.config().block_size::<B>(size), IS_SMALL, request) {
+        None => take_plain_locked::<B, IS_SMALL>(core, local, heap, size, site, account),
+        cached => cached,
+    }
 }
 
 #[inline(never)]
-fn take_plain_locked<B: Backend>(
+fn take_plain_locked<B: Backend, const IS_SMALL: bool>(
     core: &Core<B>,
     local: Local<'_, B>,
     heap: usize,
@@ -447,7 +453,7 @@ fn take_plain_locked<B: Backend>(
     site: Site,
     account: Option<&Arc<Account>>,
 ) -> Option<Issued<B>> {
-    take_locked(core, local, heap, Request { account, ..Request::new(size, 1, site) })
+    take_locked(core, local, heap, IS_SMALL, Request { account, ..Request::new(size, 1, site) })
 }
 
 #[inline(never)]
@@ -457,13 +463,12 @@ fn take_unusual<B: Backend>(
     heap: usize,
     request: Request<'_>,
 ) -> Option<Issued<B>> {
-    let (config, Request { size, align, .. }) = (core.config(), request);
-    let take_cached =
-        || local.take(heap, config.block_size::<B>(size), size <= config.small_limit, request);
-    (align <= config.backend.alignment)
-        .then(take_cached)
-        .flatten()
-        .or_else(|| take_locked(core, local, heap, request))
+    let config = core.config();
+    let (size, is_small) =
+        (config.block_size::<B>(request.size), request.size <= config.small_limit);
+    let may_be_cached = config.is_plain(request.align) && local.own().may_have(size, is_small);
+    let cached = may_be_cached.then(|| local.take(heap, size, is_small, request)).flatten();
+    cached.or_else(|| take_locked(core, local, heap, is_small, request))
 }
 
 #[inline(always)]
@@ -471,10 +476,11 @@ fn take_locked<B: Backend>(
     core: &Core<B>,
     local: Local<'_, B>,
     heap: usize,
+    is_small: bool,
     request: Request<'_>,
 ) -> Option<Issued<B>> {
     let mut locked = core.heaps.lock_unflushed(Some(local));
-    let issued = locked.allocate(heap, request);
+    let issued = locked.allocate(heap, is_small, request);
     if locked.blocks().arena().damage().has_unreported() {
         drop(locked);
         core.report();

@@ -23,6 +23,8 @@ pub struct Blocks<B: Backend> {
     /// One for each live, raw or cached block, each empty buffer and each stream handle. The last frees the
     /// pool. An `Arc` in each buffer would add two atomic operations to every allocation.
     references: usize,
+    /// The blocks that have been cut from each size pool, and have not merged again.
+    cut_blocks: [usize; 2],
     /// It lacks what threads have not flushed yet.
     load: Load,
     /// The blocks that checked mode keeps, and the dropped ones that graphs keep.
@@ -42,6 +44,7 @@ impl<B: Backend> Blocks<B> {
             streams: StreamHeaps::new(),
             chunks: ChunkState::default(),
             references: 0,
+            cut_blocks: [0; 2],
             load: Load::default(),
             quarantined_bytes: 0,
             graph_bytes: 0,
@@ -111,6 +114,12 @@ impl<B: Backend> Blocks<B> {
         self.references >= MAX_BLOCKS
     }
 
+    /// How many blocks of the large pool are not free.
+    #[inline(always)]
+    pub fn large_blocks(&self) -> usize {
+        self.cut_blocks[SizePool::Large as usize]
+    }
+
     /// Counts a reference to the pool, and with `home` one to that stream too.
     #[inline(always)]
     pub fn add_reference(&mut self, home: Option<usize>) {
@@ -163,6 +172,7 @@ impl<B: Backend> Blocks<B> {
             let hooked = placed.handle.tag.hooked();
             _ = self.retag(&mut placed.handle, hooked);
         }
+        self.cut_blocks[pool as usize] += 1;
         self.add_reference(Some(heap));
         Some(placed)
     }
@@ -197,7 +207,7 @@ impl<B: Backend> Blocks<B> {
                     .alloc_among(list, size, align, |chunk| !apart.iter().any(|id| chunk.is(id))),
             };
             if !matches!(placed, Err(Miss::Corrupt)) {
-                return placed.ok();
+                return placed.ok().inspect(|_| self.cut_blocks[list.id() % 2] += 1);
             }
         }
     }
@@ -226,6 +236,7 @@ impl<B: Backend> Blocks<B> {
         let cut = self.arena.alloc_at(self.streams.list_mut(list), around.id, span, requested);
         let (placed, rest) = cut?;
         around.id = rest;
+        self.cut_blocks[list % 2] += 1;
         Some(self.count_placed(list / 2, placed, requested))
     }
 
@@ -302,7 +313,9 @@ impl<B: Backend> Blocks<B> {
     #[inline(always)]
     pub unsafe fn merge(&mut self, home: usize, block: HandleOf<B>) -> Option<Body> {
         let list = self.streams.list_of_counted(2 * home + block.tag.low_bit_of_list());
-        self.arena.free(list, block.id, block.tag)
+        let body = self.arena.free(list, block.id, block.tag)?;
+        self.cut_blocks[block.tag.low_bit_of_list()] -= 1;
+        Some(body)
     }
 
     /// Removes the entry that stayed in the address map while the block was cached, if it has one.

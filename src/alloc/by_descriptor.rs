@@ -9,7 +9,7 @@ use super::{
     config::{HandleOf, StoreOf},
     handle::Allocation,
     holders::ANONYMOUS,
-    thread_cache::Taken,
+    taken::Taken,
 };
 use crate::{
     backend::{Backend, CpuMemory},

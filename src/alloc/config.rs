@@ -43,6 +43,12 @@ impl Config {
         block_size::<StoreOf<B>>(requested, self.backend.alignment)
     }
 
+    /// Whether every block has this alignment anyway. An alignment of 1 is seen to be so at compile time.
+    #[inline(always)]
+    pub fn is_plain(&self, align: usize) -> bool {
+        align <= self.backend.alignment.max(1)
+    }
+
     /// The bytes that hold a block of `size`, aligned to `align`, wherever they start.
     pub fn footprint<B: Backend>(&self, size: usize, align: usize) -> usize {
         self.block_size::<B>(size) + align.saturating_sub(self.backend.alignment)

@@ -13,7 +13,7 @@ use super::{
     request::Request,
     stream::SizePool,
     stream_heaps::UNUSED,
-    thread_cache::Taken,
+    taken::Taken,
 };
 use crate::{
     arena::padding,
@@ -47,7 +47,7 @@ impl<B: Backend> Goal<B> for Block {
         let lists = pools.flat_map(|pool| heaps.clone().map(move |heap| pool.list_of(heap)));
         let mut locked = core.lock();
         if pool == SizePool::Large {
-            locked.merge_large();
+            locked.merge_large(need.request);
         }
         locked.allocate_from(lists.filter(|_| !bypasses), home.index, request, apart)
     }
@@ -80,7 +80,7 @@ impl<B: Backend> Goal<B> for FreeSpace {
 
     fn take(&self, core: &Core<B>, need: &Need<'_, B>, _: bool) -> Result<Option<()>, Refusal> {
         let mut locked = core.lock();
-        locked.merge_large();
+        locked.merge_large(need.request);
         // What was reserved is meant for every request.
         Ok(locked
             .blocks()
@@ -101,7 +101,7 @@ impl<B: Backend> Goal<B> for Reservation<'_> {
 
     fn take(&self, core: &Core<B>, need: &Need<'_, B>, _: bool) -> Result<Option<()>, Refusal> {
         let (Need { request, source, home, .. }, mut locked) = (*need, core.lock());
-        locked.merge_large();
+        locked.merge_large(need.request);
         locked.accounts().check_room(
             request.budget(),
             request.user_bytes(),

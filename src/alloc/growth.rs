@@ -12,7 +12,7 @@ use super::{
     request::Request,
     stream::SizePool,
     stream_heaps::UNUSED,
-    thread_cache::Taken,
+    taken::Taken,
 };
 use crate::{
     arena::Chunk,

@@ -9,12 +9,13 @@ use super::{
     chunks::ChunkId,
     config::{Config, HandleOf, IdOf, has_slab},
     deferred::Deferred,
-    holders::{ANONYMOUS, HolderId, Holders},
+    holders::{HolderId, Holders},
     refusal::Refusal,
     request::Request,
     stats::{Load, PEAK_TOLERANCE},
     stream::SizePool,
-    thread_cache::{Cache, Issued, Taken},
+    taken::{Issued, Taken},
+    thread_cache::Cache,
     thread_record::{Local, ThreadRecord, ThreadRecords},
     waiters::Waiters,
 };
@@ -272,9 +273,9 @@ impl<B: Backend> Locked<'_, B> {
             cache.with(|cache| {
                 cache.flush(blocks);
                 if merges {
-                    cache.merge_large(blocks);
+                    cache.large.merge(blocks);
                 }
-                cached_bytes += cache.bytes();
+                cached_bytes += cache.small.bytes();
             });
         }
         if blocks.arena().damage().has_uncontained() {
@@ -313,23 +314,29 @@ impl<B: Backend> Locked<'_, B> {
         let State { threads, blocks, .. } = &mut *self.state;
         threads.pass_large_to(self.local, |cache| {
             cache.flush(blocks);
-            cache.merge_large(blocks);
+            cache.large.merge(blocks);
         });
     }
 
     /// Frees the large blocks that any cache has, as a request must before it searches the large pool.
-    pub fn merge_large(&mut self) {
+    pub fn merge_large(&mut self, request: Request<'_>) {
+        let is_plain = self.heaps.config.is_plain(request.align);
         self.take_over_large();
-        self.with_cache(|cache, blocks| cache.merge_large(blocks));
+        self.with_cache(|cache, blocks| cache.merge_for_request(blocks, is_plain));
         self.local.inspect(|local| local.own().note_merge(false));
     }
 
     /// A block from the thread's cache or the stream's own free lists, if nothing else has to be done first.
     #[inline(always)]
-    pub fn allocate(&mut self, heap: usize, request: Request<'_>) -> Option<Issued<B>> {
+    pub fn allocate(
+        &mut self,
+        heap: usize,
+        is_small: bool,
+        request: Request<'_>,
+    ) -> Option<Issued<B>> {
         let (config, local) = (&self.heaps.config, self.local?);
-        let (size, is_small, own) =
-            (config.block_size::<B>(request.size), request.size <= config.small_limit, local.own());
+        let (size, is_plain) =
+            (config.block_size::<B>(request.size), config.is_plain(request.align));
         self.accounts().has_room(request).then_some(())?;
         let pool = if is_small { self.state.small_pool } else { SizePool::Large };
         if pool == SizePool::Large {
@@ -337,53 +344,45 @@ impl<B: Backend> Locked<'_, B> {
         }
         let State { threads, deferred, is_lost, blocks, trusted_peak, .. } = &mut *self.state;
         let (tolerance, is_shared) = (threads.tolerance_under_lock(), threads.are_several());
-        let (block, holder, is_peak_in_doubt) = threads.with_own(
+        let (block, holder, is_peak_trusted) = threads.with_own(
             local,
             #[inline(always)]
             |cache| {
-                let is_plain = request.align <= config.backend.alignment.max(1);
-                let cached = match is_small {
-                    _ if !is_plain => None,
-                    true => cache.take_small::<true>(heap, size, request),
-                    false if own.may_have_large(size) => {
-                        cache.take_large::<true>(heap, size, request)
+                let mut block = None;
+                if is_plain && local.own().may_have(size, is_small) {
+                    block = cache.take::<true>(heap, size, is_small, request);
+                }
+                if block.is_none() {
+                    let roomy = if is_small {
+                        cache.small.size_after_miss(blocks, heap, size)
+                    } else {
+                        size
+                    };
+                    if pool == SizePool::Large {
+                        cache.merge_for_request(blocks, is_plain);
+                        local.own().note_merge(false);
                     }
+                    (!deferred.has_returning() && !*is_lost && !blocks.is_full()).then_some(())?;
+                    // A block is rounded up to its class only where small blocks have memory of their own.
+                    let taken = if pool == SizePool::Small { roomy } else { size };
+                    block = Some(cache.cut(blocks, (heap, pool), request, taken)?);
+                    if is_shared && pool == SizePool::Small && is_plain {
+                        cache.small.refill(&mut cache.accounting, blocks, heap, request, size);
+                    }
+                }
+                // A request with no account needs no more than the thread's tally.
+                let holder = match has_slab::<B>() && request.account.is_none() {
+                    true => cache.accounting.tally.add(request, true),
                     false => None,
                 };
-                let block = match cached {
-                    Some(block) => block,
-                    None => {
-                        let roomy =
-                            if is_small { cache.size_after_miss(blocks, heap, size) } else { size };
-                        if pool == SizePool::Large {
-                            cache.merge_large(blocks);
-                            own.note_merge(false);
-                        }
-                        if deferred.has_returning() || *is_lost || blocks.is_full() {
-                            return None;
-                        }
-                        // A block is rounded up to its class only where small blocks have memory of their own.
-                        let taken = if pool == SizePool::Small { roomy } else { size };
-                        let placed = blocks.take(heap, pool, request, taken)?;
-                        if is_shared && pool == SizePool::Small && is_plain {
-                            cache.refill(blocks, heap, request, size);
-                        }
-                        cache.accounting.load.add(placed.size, request.size);
-                        Issued::new(placed.handle, ANONYMOUS)
-                    }
-                };
-                // A request with no account needs no more than the thread's tally.
-                let holder = (has_slab::<B>() && request.account.is_none())
-                    .then(|| cache.accounting.tally.add(request, true))
-                    .flatten();
                 Some((
-                    block,
+                    block?,
                     holder,
-                    !cache.accounting.keep_within(tolerance, blocks, *trusted_peak),
+                    cache.accounting.keep_within(tolerance, blocks, *trusted_peak),
                 ))
             },
         )?;
-        if is_peak_in_doubt {
+        if !is_peak_trusted {
             self.state.confirm_peak(self.local);
         }
         Some(block.with_holder(holder.unwrap_or_else(|| self.accounts().add(request))))
@@ -454,7 +453,7 @@ impl<B: Backend> Locked<'_, B> {
         let may_cache = may_cache
             && (is_small || own.takes_large())
             && requested < own.settings().bypass_from();
-        let flushes = threads.tolerance_under_lock() == 0;
+        let flushes = threads.are_several();
         let (is_cached, uncounted) = threads.with_own(
             local,
             #[inline(always)]
@@ -464,7 +463,7 @@ impl<B: Backend> Locked<'_, B> {
                     may_cache && unsafe { own.put::<true>(cache, heap, is_small, block, holder) };
                 if !is_cached {
                     if may_cache && !is_small {
-                        cache.merge_large(blocks);
+                        cache.large.merge(blocks);
                         own.note_merge(true);
                     }
                     waiters.wake_pool();
@@ -474,7 +473,7 @@ impl<B: Backend> Locked<'_, B> {
                     };
                     cache.accounting.load.sub(size, requested);
                     if may_cache && is_small {
-                        cache.make_room(blocks, size);
+                        cache.small.make_room(blocks, size);
                     }
                 }
                 if flushes {

@@ -22,6 +22,7 @@ mod deferred;
 mod holders;
 mod placement;
 mod stream_heaps;
+mod taken;
 mod tally;
 mod thread_cache;
 mod thread_record;

@@ -389,9 +389,10 @@ impl<'a, B: Backend, G: Goal<B>> Search<'a, B, G> {
         let room =
             (blocks.chunk_state().small_bytes() / 4).max(config.small_step() / 2).max(for_streams);
         let evicted = locked.with_cache(|cache, blocks| {
-            let is_worth_it =
-                need.pool == SizePool::Large || self.pass.is_evicting || cache.bytes() >= room;
-            shares_memory && is_worth_it && cache.evict_quarter(blocks) > 0
+            let is_worth_it = need.pool == SizePool::Large
+                || self.pass.is_evicting
+                || cache.small.bytes() >= room;
+            shares_memory && is_worth_it && cache.small.evict_quarter(blocks) > 0
         });
         self.pass.is_evicting = evicted == Some(true);
         self.pass.is_evicting

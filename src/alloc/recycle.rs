@@ -5,7 +5,7 @@
 
 use super::{
     config::HandleOf, core::Core, deferred::PendingFree, growth::Growth, holders::HolderId,
-    need::Need, refusal::Refusal, stream::Stream, thread_cache::Taken,
+    need::Need, refusal::Refusal, stream::Stream, taken::Taken,
 };
 use crate::{
     backend::{Backend, BackendError},

@@ -26,12 +26,14 @@ const ALWAYS_ACTIVE: usize = 64;
 /// A program that makes a pool handle for each request must not pile their keys up.
 const KEYS_REMEMBERED: usize = 1024;
 
+/// Its two counts lie apart. Side by side they would be added as one vector, which takes longer.
 #[derive(Clone, Copy)]
+#[repr(C)]
 struct Change {
-    /// The key of the holder's budget, 0 if it has none, or `INACTIVE`.
-    budget: usize,
     /// A thread that only allocates, or only frees, may count billions between two flushes.
     blocks: isize,
+    /// The key of the holder's budget, 0 if it has none, or `INACTIVE`.
+    budget: usize,
     requested: isize,
 }
 

@@ -9,7 +9,8 @@ use super::{
     request::Request,
     stats::PEAK_TOLERANCE,
     stream::Stream,
-    thread_cache::{Cache, Issued},
+    taken::Issued,
+    thread_cache::Cache,
 };
 use crate::{
     backend::Backend,
@@ -45,7 +46,7 @@ pub struct OwnState<B: Backend> {
     /// A Bloom filter of the sizes of the cache's large blocks, so that a miss takes no lock of the cache.
     large_sizes: Cell<u64>,
     /// The cache has refused a large block since the last large request. It takes none until the next,
-    /// so a step that ends in many frees leaves nothing unmerged, and the next step repeats its addresses.
+    /// so a step that ends in many frees leaves nothing unmerged.
     is_freeing_many: Cell<bool>,
     /// The graph pools that take this thread's requests for their parents.
     captures: RefCell<Vec<Arc<Stream<B>>>>,
@@ -98,15 +99,9 @@ impl<'a, B: Backend> Local<'a, B> {
         is_small: bool,
         request: Request<'_>,
     ) -> Option<Issued<B>> {
-        if !is_small && !self.own().may_have_large(size) {
-            return None;
-        }
         self.0.cache.try_lock()?.with(
             #[inline(always)]
-            |cache| match is_small {
-                true => cache.take_small::<false>(heap, size, request),
-                false => cache.take_large::<false>(heap, size, request),
-            },
+            |cache| cache.take::<false>(heap, size, is_small, request),
         )
     }
 
@@ -114,7 +109,7 @@ impl<'a, B: Backend> Local<'a, B> {
     ///
     /// # Safety
     ///
-    /// As for `Cache::put_small`.
+    /// As for `SmallBlocks::put`.
     #[inline(always)]
     pub unsafe fn put(
         self,
@@ -140,7 +135,7 @@ impl<B: Backend> OwnState<B> {
     ///
     /// # Safety
     ///
-    /// As for `Cache::put_small`.
+    /// As for `SmallBlocks::put`.
     #[inline(always)]
     pub unsafe fn put<const IS_LOCKED: bool>(
         &self,
@@ -150,21 +145,24 @@ impl<B: Backend> OwnState<B> {
         block: HandleOf<B>,
         holder: HolderId,
     ) -> bool {
+        let Cache { small, large, accounting } = cache;
         if is_small {
             // SAFETY: the caller owns the live block, and gives it up if it is taken.
-            return unsafe { cache.put_small::<IS_LOCKED>(heap, block, holder) }.is_some();
+            return unsafe { small.put::<IS_LOCKED>(accounting, heap, block, holder) }.is_some();
         }
         // SAFETY: the caller owns the live block, and gives it up if it is taken.
-        let Some(size) = (unsafe { cache.put_large::<IS_LOCKED>(heap, block, holder) }) else {
+        let Some(size) = (unsafe { large.put::<IS_LOCKED>(accounting, heap, block, holder) })
+        else {
             return false;
         };
         self.large_sizes.set(self.large_sizes.get() | filter_bit(size));
         true
     }
 
+    /// Whether it is worth asking the cache for a block of `size`.
     #[inline(always)]
-    pub fn may_have_large(&self, size: usize) -> bool {
-        has_slab::<B>() && self.large_sizes.get() & filter_bit(size) != 0
+    pub fn may_have(&self, size: usize, is_small: bool) -> bool {
+        is_small || (has_slab::<B>() && self.large_sizes.get() & filter_bit(size) != 0)
     }
 
     /// Whether a large block should be offered to the cache. One with an inline descriptor never is: its
@@ -349,14 +347,11 @@ impl<B: Backend> ThreadRecords<B> {
         self.large_keeper = local.map_or(0, |it| ptr::from_ref(it.0).addr());
         if let Some(before) = self.keeps_large.take() {
             before.cache.lock().with(|cache| {
-                cache.set_keeps_large(false);
+                cache.large.close();
                 release(cache);
             });
         }
-        if let Some(local) = local {
-            self.with_own(local, |cache| cache.set_keeps_large(true));
-            self.keeps_large = local.0.this.upgrade();
-        }
+        self.keeps_large = local.and_then(|local| local.0.this.upgrade());
     }
 
     /// Runs `work` on the calling thread's cache.

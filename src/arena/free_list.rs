@@ -17,12 +17,10 @@ pub const TAILS: usize = SIZE_BINS - 1;
 /// The bin for `size`, from 1 to `isize::MAX`. Never decreases as `size` grows.
 #[inline(always)]
 pub fn bin_of(size: usize) -> usize {
-    let doubling = (size | 1).ilog2();
-    // The leading one, and the bits after it that tell the bins of one doubling apart.
-    let top = (size << (usize::BITS - 1 - doubling)) >> (usize::BITS - 1 - BINS_PER_DOUBLING_LOG2);
-    (((doubling as usize) << BINS_PER_DOUBLING_LOG2) + top)
-        .wrapping_sub(1 << BINS_PER_DOUBLING_LOG2)
-        % SIZE_BINS
+    // A float's exponent and the first bits of its mantissa are just that.
+    let bits =
+        (size as isize as f64).to_bits() >> (f64::MANTISSA_DIGITS - 1 - BINS_PER_DOUBLING_LOG2);
+    (bits as usize).wrapping_sub(1023 << BINS_PER_DOUBLING_LOG2) % SIZE_BINS
 }
 
 #[derive(Clone, Copy)]

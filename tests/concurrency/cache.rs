@@ -140,3 +140,15 @@ fn a_thread_has_a_cache_in_each_pool<B: Backend>(rig: &Rig<B>) {
         pools.iter_mut().skip(round).step_by(3).for_each(|pool| *pool = rig.pool());
     }
 }
+
+#[test]
+fn a_pool_whose_large_buffers_have_all_been_freed_places_the_next_as_a_new_one_would() {
+    for (count, align) in (1..=6).flat_map(|count| [(count, 1), (count, 64 << 20)]) {
+        let pool = device_buddy::Pool::builder(device_buddy::backend::Sim::new()).build().unwrap();
+        let first = pool.alloc_bytes(1 << 20).unwrap().address();
+        let sizes = (1..=count).rev().map(|mebibytes| mebibytes << 20);
+        drop(pool.alloc_bytes(100 << 20).unwrap());
+        drop(Vec::from_iter(sizes.map(|size| pool.alloc_aligned::<u8>(size, align).unwrap())));
+        assert_eq!(pool.alloc_bytes(1 << 20).unwrap().address(), first, "after {count} at {align}");
+    }
+}

@@ -7,12 +7,12 @@ use device_buddy::{
 use device_buddy_benches::{
     Outcome,
     subjects::{Subject, offset_allocator},
-    timing::{Race, print_table},
+    timing::{Race, Times, print_table},
     workload::{Player, Step},
 };
 use std::{
-    sync::{Barrier, Mutex},
-    thread,
+    sync::{Arc, Barrier, Mutex, mpsc},
+    thread::{self, Scope},
 };
 
 const ROUNDS: usize = 31;
@@ -21,6 +21,20 @@ const LARGEST: usize = 64 << 10;
 
 /// Draws a size.
 type Sizes = fn(&mut fastrand::Rng) -> usize;
+
+#[derive(Clone, Copy, Debug)]
+enum Threads {
+    /// The same two make every run, as a thread pool's workers would.
+    Lasting,
+    /// They are new in each run, so filling and returning their caches is timed too.
+    New,
+}
+
+struct Load {
+    steps: [Vec<Step>; 2],
+    live: usize,
+    threads: Threads,
+}
 
 fn main() -> Outcome {
     let uniform: Sizes = |rng| rng.usize(1..=LARGEST);
@@ -32,20 +46,18 @@ fn main() -> Outcome {
         ("log, 1024", by_doubling, 1024),
     ];
     println!("Columns: how sizes up to 64 KiB are spread, and how many blocks a thread holds.");
-    let mut races = Vec::new();
-    for (_, sizes, live) in shapes {
-        let steps = [1, 2].map(|seed| steps(seed, sizes, live));
-        let locked = Mutex::new(offset_allocator(2 * live));
-        let mut race = Race::default();
-        enter_pools(&mut race, ["Sim, one pool", "Sim, a pool each"], Sim::new, &steps, live)?;
-        enter_pools(&mut race, ["Host, one pool", "Host, a pool each"], Host::new, &steps, live)?;
-        race.enter("offset-allocator in a Mutex", on_two_threads([&locked; 2], &steps, live));
-        races.push(race.run(ROUNDS, 2 * steps[0].len()));
+    for threads in [Threads::Lasting, Threads::New] {
+        println!("\n{threads:?} threads:");
+        let mut races = Vec::new();
+        for (_, sizes, live) in shapes {
+            let load = Load { steps: [1, 2].map(|seed| steps(seed, sizes, live)), live, threads };
+            races.push(race(&load)?);
+        }
+        let mean = print_table(shapes.iter().map(|(name, ..)| *name), &races);
+        mean.print_ratio("Sim, a pool each", "Sim, one pool");
+        mean.print_ratio("Host, a pool each", "Host, one pool");
+        mean.print_ratio("offset-allocator in a Mutex", "Sim, one pool");
     }
-    let mean = print_table(shapes.iter().map(|(name, ..)| *name), &races);
-    mean.print_ratio("Sim, a pool each", "Sim, one pool");
-    mean.print_ratio("Host, a pool each", "Host, one pool");
-    mean.print_ratio("offset-allocator in a Mutex", "Sim, one pool");
     Ok(())
 }
 
@@ -61,40 +73,54 @@ fn steps(seed: u64, sizes: Sizes, live: usize) -> Vec<Step> {
     steps
 }
 
-fn enter_pools<'a, B: Backend>(
-    race: &mut Race<'a>,
-    [shared, apart]: [&'static str; 2],
-    backend: fn() -> B,
-    steps: &'a [Vec<Step>; 2],
-    live: usize,
-) -> Outcome {
-    let pool = || Pool::builder(backend()).build();
-    let one = pool()?;
-    race.enter(shared, on_two_threads([one.clone(), one], steps, live));
-    race.enter(apart, on_two_threads([pool()?, pool()?], steps, live));
-    Ok(())
+fn race(load: &Load) -> Outcome<Times> {
+    fn pools<B: Backend>(backend: fn() -> B) -> Outcome<[[Pool<B>; 2]; 2]> {
+        let pool = || Pool::builder(backend()).build();
+        let one = pool()?;
+        Ok([[one.clone(), one], [pool()?, pool()?]])
+    }
+
+    let locked = Mutex::new(offset_allocator(2 * load.live));
+    let ([one_sim, two_sims], [one_host, two_hosts]) = (pools(Sim::new)?, pools(Host::new)?);
+    Ok(thread::scope(|scope| {
+        let mut race = Race::default();
+        race.enter("Sim, one pool", on_two_threads(scope, one_sim, load));
+        race.enter("Sim, a pool each", on_two_threads(scope, two_sims, load));
+        race.enter("Host, one pool", on_two_threads(scope, one_host, load));
+        race.enter("Host, a pool each", on_two_threads(scope, two_hosts, load));
+        race.enter("offset-allocator in a Mutex", on_two_threads(scope, [&locked; 2], load));
+        race.run(ROUNDS, 2 * load.steps[0].len())
+    }))
 }
 
-/// The threads are new in each run, so filling and returning their caches is timed too.
-fn on_two_threads<S: Subject<Block: Send> + Send>(
+/// Starts a worker for each subject. They make one run for each call of the result, and end when that is dropped.
+fn on_two_threads<'a, S: Subject<Block: Send> + Send + 'a>(
+    scope: &'a Scope<'a, '_>,
     subjects: [S; 2],
-    steps: &[Vec<Step>; 2],
-    live: usize,
-) -> impl FnMut() {
-    let mut players = subjects.map(|subject| Apart(Player::new(subject, live)));
-    move || {
-        let start = &Barrier::new(2);
-        thread::scope(|scope| {
-            for (Apart(player), steps) in players.iter_mut().zip(steps) {
-                scope.spawn(move || {
-                    start.wait();
+    load: &'a Load,
+) -> impl FnMut() + 'a {
+    let (both_ready, (done, has_ended)) = (Arc::new(Barrier::new(2)), mpsc::channel());
+    let starts = Vec::from_iter(subjects.into_iter().zip(&load.steps).map(|(subject, steps)| {
+        let ((start, starts), both_ready, done) =
+            (mpsc::channel(), both_ready.clone(), done.clone());
+        scope.spawn(move || {
+            let mut player = Player::new(subject, load.live);
+            for () in starts {
+                let mut run = || {
+                    both_ready.wait();
                     player.play(steps);
-                });
+                };
+                match load.threads {
+                    Threads::Lasting => run(),
+                    Threads::New => thread::scope(|inner| inner.spawn(run).join().unwrap()),
+                }
+                done.send(()).unwrap();
             }
         });
+        start
+    }));
+    move || {
+        starts.iter().for_each(|start| start.send(()).unwrap());
+        starts.iter().for_each(|_| has_ended.recv().unwrap());
     }
 }
-
-/// A value on cache lines of its own.
-#[repr(align(128))]
-struct Apart<T>(T);

@@ -3,8 +3,7 @@
 use super::{Allocation, Hooked, Shared, destroy};
 use crate::{
     alloc::{
-        config::HandleOf, holders::ANONYMOUS, recycle, stream::Stream, thread_cache::Issued,
-        threads,
+        config::HandleOf, holders::ANONYMOUS, recycle, stream::Stream, taken::Issued, threads,
     },
     backend::{Backend, BackendError},
     block::{BlockKind, BlockState, Corruption, Tag},

@@ -28,7 +28,7 @@ use super::{
     holders::{ANONYMOUS, HolderId},
     request::Site,
     stream::Stream,
-    thread_cache::Taken,
+    taken::Taken,
 };
 use crate::{
     backend::{Backend, BackendError, Span},
