@@ -136,3 +136,10 @@ pub fn end_capture(stream: &CudaStream) -> bool {
     }
     .is_ok()
 }
+
+/// The calls so far that have taken or returned device memory or addresses.
+pub fn memory_calls(driver: &stand_in_cuda::StandIn) -> u64 {
+    const NAMES: &str = "cuMemAlloc_v2 cuMemFree_v2 cuMemAddressReserve cuMemAddressFree \
+        cuMemCreate cuMemRelease cuMemMap cuMemUnmap cuMemSetAccess";
+    NAMES.split(' ').map(|name| driver.calls_to(name)).sum()
+}

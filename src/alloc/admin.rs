@@ -6,6 +6,7 @@ use super::{
     config::{Cap, ThreadSettings},
     core::Core,
     growth::Growth,
+    pages::Excess,
     reports, steal,
     stream::Stream,
 };
@@ -132,8 +133,7 @@ fn trim<B: Backend>(
         &growth.lock,
         &core.heaps,
         (stream.index, &stream.queue),
-        goal,
-        None,
+        Excess { goal, spare: None, keeps: false },
     )?)
 }
 

@@ -1,10 +1,16 @@
 //! The backend, with the pool's calls on it counted and reported.
 
-use super::observer::{Observer, PoolEvent};
-use crate::backend::{Backend, BackendError, Region, Resource, StoreChoice};
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering},
+use super::{
+    config::Config,
+    observer::{Observer, PoolEvent},
+};
+use crate::backend::{Backend, BackendError, PageMover, Region, Resource, StoreChoice};
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 pub struct Device<B> {
@@ -12,6 +18,7 @@ pub struct Device<B> {
     calls: AtomicU64,
     /// Chunks come from `allocate_exact`.
     is_exact: bool,
+    may_move: bool,
     observer: Option<Arc<dyn Observer>>,
 }
 
@@ -19,8 +26,11 @@ pub struct Device<B> {
 pub type SharedRegion<B> = Arc<Region<<B as Backend>::Handle>>;
 
 impl<B: Backend> Device<B> {
-    pub fn new(backend: B, is_exact: bool, observer: Option<Arc<dyn Observer>>) -> Self {
-        Self { backend, calls: AtomicU64::new(0), is_exact, observer }
+    pub fn new(backend: B, config: &Config, observer: Option<Arc<dyn Observer>>) -> Self {
+        let is_exact = config.isolates && config.backend.has_exact_sizes;
+        let may_move =
+            !config.backend.is_zeroed && config.backend.ranges.is_some_and(|it| it.piece.is_some());
+        Self { backend, calls: AtomicU64::new(0), is_exact, may_move, observer }
     }
 
     #[inline(always)]
@@ -83,6 +93,48 @@ impl<B: Backend> Device<B> {
         self.returning(range.address + offset, size, true, || unsafe {
             self.counted().unmap(range, offset, size)
         })
+    }
+
+    /// The backend's mover, unless the rest of what it says of itself rules that out.
+    pub fn mover(&self) -> Option<&dyn PageMover> {
+        self.backend.page_mover().filter(|_| self.may_move)
+    }
+
+    /// Maps `span` in one call of the `mover`, and adds its mappings to `mapped`.
+    ///
+    /// # Safety
+    ///
+    /// As for `PageMover::map_run`.
+    pub unsafe fn map_run(
+        &self,
+        mover: &dyn PageMover,
+        span: Range<usize>,
+        piece: usize,
+        mapped: &mut Vec<Range<usize>>,
+    ) -> Result<(), BackendError> {
+        // SAFETY: the caller names unmapped pages of a range of this backend.
+        let sizes = unsafe { mover.map_run(span.clone(), piece) };
+        self.calls.fetch_add(sizes.as_ref().map_or(1, Vec::len) as u64, Ordering::Relaxed);
+        let mut at = span.start;
+        for size in sizes? {
+            self.observe(PoolEvent::Took { address: at as u64, size, is_range: true });
+            mapped.push(at..at + size);
+            at += size;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As for `PageMover::unmap_and_keep`.
+    pub unsafe fn unmap_and_keep(
+        &self,
+        mover: &dyn PageMover,
+        span: Range<usize>,
+    ) -> Result<(), BackendError> {
+        self.calls.fetch_add(1, Ordering::Relaxed);
+        // SAFETY: the caller names whole mappings that nothing uses.
+        self.returning(span.start, span.len(), true, || unsafe { mover.unmap_and_keep(span) })
     }
 
     /// Makes `call`, which returns memory. The event comes first: once the call has returned, another thread may be given the addresses.

@@ -91,8 +91,8 @@ pub unsafe fn release_from<B: Backend>(block: &Allocation<B>, end: usize) -> Res
     let spans = core.heaps.lock().blocks().chunks().mappings(chunk).remove(spare);
     let mut memory = Detached { chunk, region, is_range: true, spans };
     // SAFETY: these pages are past the block's end, and all work on the block has ended.
-    let outcome =
-        resize(block, None).and_then(|()| Ok(unsafe { core.pages.release_spans(&mut memory) }?));
+    let outcome = resize(block, None)
+        .and_then(|()| Ok(unsafe { core.pages.release_spans(&mut memory, false) }?));
     let mut locked = core.heaps.lock();
     memory.spans.into_iter().for_each(|kept| locked.blocks().chunks().mappings(chunk).insert(kept));
     drop(locked);

@@ -28,9 +28,9 @@ const LARGE_CHUNK_UNIT: usize = 2 << 20;
 /// The addresses that the small pool reserves at a time.
 const SMALL_SPAN: usize = 1 << 30;
 
-/// Each mapping costs time, but one live byte keeps a whole mapping. So they are sized for a full pool to have
-/// at least this many; `docs/performance.md` has the measurements.
-const MAPPINGS: usize = 2048;
+/// Where each mapping costs several driver calls, a range grows by at least one part in so many of the live bytes, up to this.
+const PARTS_PER_STEP: usize = 16;
+const LARGEST_STEP: usize = 24 << 20;
 
 /// With more streams than this, they share what the pool grows by instead of each getting a whole step.
 const STREAMS_WITH_OWN_STEPS: usize = 8;
@@ -39,6 +39,13 @@ const STREAMS_WITH_OWN_STEPS: usize = 8;
 pub struct Growth<'a, B: Backend> {
     pub core: &'a Core<B>,
     pub lock: GrowthLock<'a>,
+}
+
+impl<B: Backend> Drop for Growth<'_, B> {
+    /// Kept memory counts as returned, so it must not outlast the lock. After a failure, the next holder tries again.
+    fn drop(&mut self) {
+        self.core.device().mover().inspect(|mover| _ = mover.release_kept());
+    }
 }
 
 impl<'a, B: Backend> Growth<'a, B> {
@@ -54,6 +61,12 @@ impl<'a, B: Backend> Growth<'a, B> {
         self.core.config().footprint::<B>(request.size, request.align)
     }
 
+    /// What the backend lacks, now that it has failed to map `bytes`.
+    fn missing(&self, bytes: usize, page: usize) -> usize {
+        let kept = self.core.device().mover().map_or(0, |mover| mover.kept_bytes());
+        bytes.saturating_sub(kept).max(page)
+    }
+
     /// Whether new memory is all zero.
     fn is_zeroed(&self) -> bool {
         self.core.config().backend.is_zeroed && !self.core.pages.device().is_exact()
@@ -67,6 +80,24 @@ impl<'a, B: Backend> Growth<'a, B> {
             SizePool::Large if self.core.pages.reserved() == 0 => config.first_chunk_size,
             SizePool::Large => config.chunk_size,
         }
+    }
+
+    /// The least that a range would like to grow by for `need`, and the most to map in one piece.
+    fn step_and_piece(&self, need: &Need<'_, B>, ranges: Ranges) -> (usize, Option<usize>) {
+        let (pages, mut sizes) = (&self.core.pages, self.lock.mapping_sizes.borrow_mut());
+        let mut step = self.step(need.pool).next_multiple_of(ranges.page);
+        if need.pool == SizePool::Large {
+            sizes.note_growth_for(need.request.size);
+        }
+        let piece = sizes.largest(ranges, pages.reserved(), pages.ceiling());
+        if need.pool == SizePool::Large && self.core.config().rounds_growth {
+            // Each stream has a free end of its own, so they share the step.
+            let blocks = &mut self.core.heaps.lock();
+            let live = blocks.blocks().load().live.now() / blocks.blocks().streams().count();
+            let share = (live / PARTS_PER_STEP).min(LARGEST_STEP).min(piece.unwrap_or(0));
+            step = step.max(share / ranges.page * ranges.page);
+        }
+        (step, piece)
     }
 
     /// Adds free space that holds the request. If it `may_share`, the space may go to the heap of unused memory.
@@ -237,10 +268,8 @@ impl<'a, B: Backend> Growth<'a, B> {
         }
         let (pages, page, spare) = (&self.core.pages, ranges.page, Some(Spare { chunk, window }));
         let room = pages.room(&self.lock, needed, page, spare.clone())?;
-        let step = self.step(need.pool).next_multiple_of(page);
+        let (step, largest) = self.step_and_piece(need, ranges);
         let (range, len) = self.range(chunk, |it| it.len);
-        let largest =
-            ranges.piece.map(|most| (pages.ceiling() / MAPPINGS / page * page).clamp(page, most));
 
         // A huge page can be had only if all of it is mapped before the descriptor at a block's end touches it.
         let end_alignment = ranges
@@ -265,7 +294,7 @@ impl<'a, B: Backend> Growth<'a, B> {
         });
         let bytes = |spans: &[Range<usize>]| spans.iter().map(Range::len).sum::<usize>();
         let outcome = outcome.map_err(|error| {
-            let missing = needed - bytes(&mapped);
+            let missing = self.missing(needed - bytes(&mapped), page);
             // SAFETY: these mappings have just been made, and are not in the arena yet.
             unsafe { pages.undo_mapping(&range, &mut mapped, &need.source.queue) };
             Refusal::by_backend(error, missing, spare)
@@ -297,7 +326,7 @@ impl<'a, B: Backend> Growth<'a, B> {
         };
         let bytes = |spans: &[Range<usize>]| spans.iter().map(Range::len).sum::<usize>();
         let outcome = outcome.map_err(|error| {
-            let missing = span.len() - bytes(&mapped);
+            let missing = self.missing(span.len() - bytes(&mapped), page);
             // SAFETY: these mappings have just been made, and no block has them yet.
             unsafe { pages.undo_mapping(&range, &mut mapped, queue) };
             Refusal::by_backend(error, missing, None)

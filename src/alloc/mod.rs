@@ -7,6 +7,7 @@
 mod budget;
 mod config;
 mod device;
+mod mapping_sizes;
 mod mappings;
 mod observer;
 mod refusal;

@@ -5,6 +5,7 @@ use super::{
     config::{Cap, Config},
     device::{Device, SharedRegion, with_smaller_sizes},
     heaps::Heaps,
+    mapping_sizes::MappingSizes,
     observer::Observer,
     refusal::{Cause, Refusal, Spare},
 };
@@ -13,7 +14,8 @@ use crate::{
     sync::{Mutex, MutexGuard},
 };
 use std::{
-    ops::Range,
+    cell::RefCell,
+    ops::{Deref, Range},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -28,7 +30,7 @@ pub struct Pages<B: Backend> {
     config: Config,
     /// Held while the pool grows, trims or moves blocks between streams. Only its holder raises the reserved
     /// bytes or changes the limit, so room that it has seen is still there when the backend answers.
-    growth: Mutex<()>,
+    growth: Mutex<GrowthState>,
     most: AtomicUsize,
     leave_free: AtomicUsize,
     /// Raised before memory enters the arena and lowered after it has left, so the arena never holds more.
@@ -39,15 +41,35 @@ pub struct Pages<B: Backend> {
     returned: AtomicUsize,
 }
 
+/// Which idle memory is to go back.
+pub struct Excess {
+    /// About this many bytes, or all there are.
+    pub goal: usize,
+    pub spare: Option<Spare>,
+    /// Whether a request is about to map as much, so that a `PageMover` should keep the memory.
+    pub keeps: bool,
+}
+
+/// What the growth lock guards.
+#[derive(Default)]
+pub struct GrowthState {
+    pub mapping_sizes: RefCell<MappingSizes>,
+}
+
 /// Proof that the calling thread has the growth lock.
-pub struct GrowthLock<'a> {
-    _guard: MutexGuard<'a, ()>,
+pub struct GrowthLock<'a>(MutexGuard<'a, GrowthState>);
+
+impl Deref for GrowthLock<'_> {
+    type Target = GrowthState;
+
+    fn deref(&self) -> &GrowthState {
+        &self.0
+    }
 }
 
 impl<B: Backend> Pages<B> {
     pub fn new(backend: B, config: Config, cap: Cap, observer: Option<Arc<dyn Observer>>) -> Self {
-        let device =
-            Device::new(backend, config.isolates && config.backend.has_exact_sizes, observer);
+        let device = Device::new(backend, &config, observer);
         let (growth, most, leave_free, reserved, peak_reserved, taken, returned) =
             Default::default();
         let pages = Self {
@@ -58,6 +80,7 @@ impl<B: Backend> Pages<B> {
             leave_free,
             reserved,
             peak_reserved,
+
             taken,
             returned,
         };
@@ -71,11 +94,11 @@ impl<B: Backend> Pages<B> {
     }
 
     pub fn lock_growth(&self) -> GrowthLock<'_> {
-        GrowthLock { _guard: self.growth.lock() }
+        GrowthLock(self.growth.lock())
     }
 
     pub fn try_lock_growth(&self) -> Option<GrowthLock<'_>> {
-        self.growth.try_lock().map(|_guard| GrowthLock { _guard })
+        self.growth.try_lock().map(GrowthLock)
     }
 
     pub fn cap(&self) -> Cap {
@@ -193,6 +216,15 @@ impl<B: Backend> Pages<B> {
         (page, most): (usize, Option<usize>),
         mapped: &mut Vec<Range<usize>>,
     ) -> Result<(), BackendError> {
+        if let Some((mover, piece)) = self.device.mover().zip(most).filter(|_| !span.is_empty()) {
+            // SAFETY: these pages are among those that the caller has named as unmapped.
+            let mut map =
+                |end| unsafe { self.device.map_run(mover, span.start..end, piece, mapped) };
+            return match map(span.end + extra) {
+                Err(BackendError::OutOfMemory) if extra > 0 => map(span.end),
+                outcome => outcome,
+            };
+        }
         let mut at = span.start;
         while at < span.end + extra {
             let wanted = (span.end + extra - at).min(most.unwrap_or(usize::MAX));
@@ -225,14 +257,40 @@ impl<B: Backend> Pages<B> {
         mapped: &mut Vec<Range<usize>>,
         queue: &B::Stream,
     ) {
-        let may_release = !mapped.is_empty() && self.device.may_release(queue);
-        while may_release
-            && let Some(span) = mapped.last()
-            // SAFETY: this is one mapping that has just been made, and was never handed out.
-            && unsafe { self.device.unmap(range, span.start - range.address, span.len()) }.is_ok()
-        {
-            mapped.pop();
+        if !mapped.is_empty() && self.device.may_release(queue) {
+            // SAFETY: these mappings have just been made, and were never handed out.
+            _ = unsafe { self.unmap_spans(range, mapped, true, |_| ()) };
         }
+    }
+
+    /// Unmaps `spans` from right to left until one fails, and tells `unmapped` of the bytes that have gone. If it `keeps`
+    /// their memory, the caller has the growth lock.
+    ///
+    /// # Safety
+    ///
+    /// Each span is one mapping of `range`, or whole pages where the backend allows that. Nothing uses them.
+    unsafe fn unmap_spans(
+        &self,
+        range: &SharedRegion<B>,
+        spans: &mut Vec<Range<usize>>,
+        keeps: bool,
+        unmapped: impl Fn(usize),
+    ) -> Result<(), BackendError> {
+        let mover = self.device.mover().filter(|_| keeps);
+        while let Some(run) = spans.chunk_by(|a, b| mover.is_some() && a.end == b.start).next_back()
+        {
+            let span = run[0].start..run[run.len() - 1].end;
+            // SAFETY: these are idle mappings with no gap, and only a mover is given more than one.
+            unsafe {
+                match mover {
+                    Some(mover) => self.device.unmap_and_keep(mover, span.clone()),
+                    None => self.device.unmap(range, span.start - range.address, span.len()),
+                }
+            }?;
+            unmapped(span.len());
+            spans.truncate(spans.len() - run.len());
+        }
+        Ok(())
     }
 
     /// Returns the spans of `memory` to the backend, from right to left, until one fails.
@@ -240,20 +298,19 @@ impl<B: Backend> Pages<B> {
     /// # Safety
     ///
     /// The device's work on them has ended.
-    pub unsafe fn release_spans(&self, memory: &mut Detached<B>) -> Result<(), BackendError> {
+    pub unsafe fn release_spans(
+        &self,
+        memory: &mut Detached<B>,
+        keeps: bool,
+    ) -> Result<(), BackendError> {
         let Detached { region, is_range, spans, .. } = memory;
-        while let Some(span) = spans.last() {
-            // SAFETY: these bytes are out of the arena and no work on them is pending. They are a whole chunk,
-            // or one mapping, or whole pages where the backend allows that.
-            unsafe {
-                match is_range {
-                    true => self.device.unmap(region, span.start - region.address, span.len()),
-                    false => self.device.release(region),
-                }
-            }?;
-            self.count_returned(span.len());
-            spans.pop();
+        if *is_range {
+            // SAFETY: these mappings are out of the arena, and no work on them is pending.
+            return unsafe { self.unmap_spans(region, spans, keeps, |it| self.count_returned(it)) };
         }
+        // SAFETY: the whole chunk is out of the arena, and no work on it is pending.
+        unsafe { self.device.release(region) }?;
+        spans.drain(..).for_each(|span| self.count_returned(span.len()));
         Ok(())
     }
 
@@ -267,9 +324,10 @@ impl<B: Backend> Pages<B> {
         heaps: &Heaps<B>,
         mut memory: Detached<B>,
         heap: usize,
+        keeps: bool,
     ) -> Result<(), BackendError> {
         // SAFETY: the caller has seen the work end.
-        let mut outcome = unsafe { self.release_spans(&mut memory) };
+        let mut outcome = unsafe { self.release_spans(&mut memory, keeps) };
         if outcome.is_ok() && !memory.is_range {
             // `memory` still has the region, so the backend's handle is dropped outside the lock.
             heaps.lock().blocks().chunks().remove(memory.chunk);
@@ -298,15 +356,14 @@ impl<B: Backend> Pages<B> {
         Ok(())
     }
 
-    /// Returns about `goal` of a stream heap's free bytes, or all there are, apart from `spare`. It blocks until
+    /// Returns a stream heap's free bytes. It blocks until
     /// `queue`, that heap's stream, is done with them, and says how many bytes went back.
     pub fn return_idle(
         &self,
         _: &GrowthLock<'_>,
         heaps: &Heaps<B>,
         (heap, queue): (usize, &B::Stream),
-        goal: usize,
-        spare: Option<Spare>,
+        Excess { goal, spare, keeps }: Excess,
     ) -> Result<usize, BackendError> {
         let page = self.config.backend.ranges.map_or(isize::MAX as usize, |ranges| ranges.page);
         let detached = heaps.lock().blocks().chunks().detach_idle(heap, goal, spare, page);
@@ -316,7 +373,7 @@ impl<B: Backend> Pages<B> {
             if outcome.is_ok() {
                 returned += memory.bytes();
                 // SAFETY: the stream followed all work on its free blocks, and has been drained.
-                outcome = unsafe { self.give_back(heaps, memory, heap) };
+                outcome = unsafe { self.give_back(heaps, memory, heap, keeps) };
             } else {
                 heaps.lock().blocks().chunks().put_back(memory, heap);
             }

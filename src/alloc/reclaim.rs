@@ -8,6 +8,7 @@ use super::{
     heaps::Locked,
     need::Need,
     observer::PoolEvent,
+    pages::Excess,
     recycle::{self, PROBES},
     refusal::Refusal,
     reports::{self, Shortfall},
@@ -466,7 +467,9 @@ impl<'a, B: Backend, G: Goal<B>> Search<'a, B, G> {
         };
         let (Growth { core, lock }, source) =
             (self.growth(), (self.need.source.index, &*self.need.source.queue));
-        let give_back = |spare| core.pages.return_idle(lock, &core.heaps, source, *missing, spare);
+        let excess = |spare| Excess { goal: *missing, spare, keeps: true };
+        let give_back = |spare| core.pages.return_idle(lock, &core.heaps, source, excess(spare));
+        lock.mapping_sizes.borrow_mut().note_pressure();
         // A spared mapping may be larger than the request needs. And without those pages, a chunk of less than whole
         // pages may fit.
         Ok(give_back(spare.clone())? > 0 || (spare.is_some() && give_back(None)? > 0))

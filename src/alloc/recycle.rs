@@ -109,7 +109,7 @@ unsafe fn free<B: Backend>(core: &Core<B>, pending: &PendingFree<B>, heap: usize
         if returns {
             drop(locked);
             // SAFETY: the caller has seen the work end.
-            _ = unsafe { core.pages.give_back(&core.heaps, memory, heap) };
+            _ = unsafe { core.pages.give_back(&core.heaps, memory, heap, false) };
             locked = core.heaps.lock();
         } else {
             locked.blocks().chunks().put_back(memory, heap);

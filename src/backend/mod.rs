@@ -12,6 +12,7 @@ mod host;
 mod keeper;
 mod lazy_box;
 mod memory;
+mod page_mover;
 mod properties;
 mod sim;
 mod span;
@@ -25,6 +26,7 @@ pub use host::Host;
 pub use keeper::Keeper;
 pub(crate) use memory::sealed::StoreChoice;
 pub use memory::{Addressable, CpuMemory, DeviceMemory, Memory, OpaqueMemory, PinnedMemory};
+pub use page_mover::PageMover;
 pub use properties::{Properties, Ranges};
 pub use sim::{Sim, SimFence, SimStats, SimStream};
 pub use span::{Region, Span};
@@ -145,6 +147,12 @@ pub unsafe trait Backend: Send + Sync + Sized + 'static {
     ) -> Result<(), BackendError> {
         let _ = (range, offset, size);
         Err(NO_RANGES)
+    }
+
+    /// Set if memory can be unmapped at one address and mapped at another, for less than new memory costs. A pool
+    /// then maps through this. [`Ranges::piece`] is set too, and [`Properties::is_zeroed`] is not.
+    fn page_mover(&self) -> Option<&dyn PageMover> {
+        None
     }
 
     /// Takes back the addresses of a range.

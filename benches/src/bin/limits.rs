@@ -1,16 +1,17 @@
-//! How close to its peak a workload can be limited, and what that costs in backend calls.
+//! How close to its peak a workload can be limited, and what that costs in driver calls.
 
 use device_buddy::{
     Pool,
-    backend::{Backend, Host, Sim},
+    backend::{Backend, Cuda, Host, Sim},
 };
 use device_buddy_benches::{
     Outcome,
+    calls::memory_calls,
     workload::{Step, Workload},
 };
+use stand_in_cuda::Gpu;
 
 const MIB: usize = 1 << 20;
-const FACTORS: [f64; 3] = [1.01, 1.05, 1.25];
 
 fn main() -> Outcome {
     let mut workloads = Workload::from_arguments()?;
@@ -19,9 +20,11 @@ fn main() -> Outcome {
             [(1, 64), (2, 512), (3, 2048)].map(|(seed, largest)| serving(seed, largest * MIB)),
         );
     }
-    println!("Least limit, as MiB over the peak; the target is 1% of the peak and 32 MiB.");
     println!(
-        "Backend calls on Sim, in a first and a second run, at limits of {FACTORS:?} times the peak."
+        "Least limit for three passes, as MiB over the peak; the target is 1% of the peak and 32 MiB."
+    );
+    println!(
+        "The stand-in's calls in two passes, on a device of 80 GiB, and of 1.25 and 1.05 times the peak."
     );
     println!(
         "{:16} {:>8} {:>7} {:>6} {:>6} {:>47}",
@@ -37,17 +40,28 @@ fn main() -> Outcome {
             peak / MIB,
             peak / 100 / MIB + 32
         );
-        for factor in FACTORS {
-            let pool = Pool::builder(Sim::new()).limit((peak as f64 * factor) as usize).build()?;
-            let calls = || completes(workload, &pool).then(|| pool.stats().backend_calls);
-            match calls().zip(calls()) {
-                Some((first, both)) => print!(" {first:8}/{:<6}", both - first),
+        for memory in [80 << 30, peak / 4 * 5, peak / 20 * 21] {
+            match driver_calls(workload, memory)? {
+                Some([first, second]) => print!(" {first:8}/{second:<6}"),
                 None => print!(" {:>15}", "does not fit"),
             }
         }
         println!();
     }
     Ok(())
+}
+
+/// The calls that take or return memory in each of two passes, as the stand-in driver counts them.
+fn driver_calls(workload: &Workload, memory: usize) -> Outcome<Option<[u64; 2]>> {
+    let gpu = Gpu::acquire_stand_in().ok_or("the stand-in driver cannot run here")?;
+    let driver = gpu.stand_in().ok_or("this is no stand-in")?;
+    driver.set_memory(0, memory);
+    let pool = Pool::builder(Cuda::open(0)?).build()?;
+    let pass = || {
+        let before = memory_calls(driver);
+        completes(workload, &pool).then(|| memory_calls(driver) - before)
+    };
+    Ok(pass().zip(pass()).map(Into::into))
 }
 
 fn completes<B: Backend>(workload: &Workload, pool: &Pool<B>) -> bool {
@@ -65,8 +79,11 @@ fn least_limit<B: Backend>(workload: &Workload, backend: fn() -> B) -> usize {
     while fits - fails > MIB {
         let limit = fails.midpoint(fits);
         let pool = Pool::builder(backend()).limit(limit).build();
-        *if pool.is_ok_and(|pool| completes(workload, &pool)) { &mut fits } else { &mut fails } =
-            limit;
+        *if pool.is_ok_and(|pool| (0..3).all(|_| completes(workload, &pool))) {
+            &mut fits
+        } else {
+            &mut fails
+        } = limit;
     }
     fits
 }

@@ -109,6 +109,7 @@ impl CudaBuilder {
             _guards: Guards::of(home.events()),
             home,
             mapper,
+            physical: Default::default(),
             properties,
             borrowed: None,
         })

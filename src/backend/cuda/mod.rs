@@ -21,6 +21,7 @@ mod marker;
 mod marks;
 mod open;
 mod peers;
+mod physical;
 mod pinned;
 mod queue;
 mod raw;
@@ -46,12 +47,15 @@ pub(crate) use raw::{LastFree, RawCapture, RawState, RawStream};
 pub(crate) use recording::Recording;
 pub(crate) use usage::{Access, Launch, Operand, Use};
 
-use super::{Backend, BackendError, DeviceMemory, Keeper, Properties, Region, Span};
+use super::{Backend, BackendError, DeviceMemory, Keeper, PageMover, Properties, Region, Span};
 use driver::{call, output};
 use fence::Fence;
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 use usage::{Flags, Usage};
 
@@ -82,6 +86,7 @@ pub struct Cuda {
     _guards: Arc<guard::Guards>,
     pub(crate) home: CudaQueue,
     mapper: vmm::Mapper,
+    physical: physical::Physical,
     properties: Properties,
     /// The wrapper of another owner's context. Declared after `home`, which uses it until it is dropped.
     borrowed: Option<context::Borrowed>,
@@ -115,6 +120,7 @@ unsafe impl Backend for Cuda {
     }
 
     fn allocate(&self, size: usize) -> Result<Region<()>, BackendError> {
+        self.release_kept()?;
         // SAFETY: the call writes one address.
         let address =
             self.run(|| unsafe { output(|address| call!(cuMemAlloc_v2(address, size))) })?;
@@ -131,7 +137,7 @@ unsafe impl Backend for Cuda {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the call writes two sizes.
         self.run(|| unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }).ok()?;
-        Some((free, total))
+        Some((free + self.kept_bytes(), total))
     }
 
     fn reserve_range(&self, size: usize) -> Result<Region<()>, BackendError> {
@@ -145,8 +151,11 @@ unsafe impl Backend for Cuda {
         offset: usize,
         size: usize,
     ) -> Result<(), BackendError> {
+        let start = range.address + offset;
+        self.release_kept()?;
         // SAFETY: the caller names unmapped pages of one of our ranges.
-        self.run(|| unsafe { self.mapper.map((range.address + offset) as u64, size) })
+        let mapped = unsafe { self.map_run(start..start + size, size) };
+        mapped.map(drop).inspect_err(|_| _ = self.release_kept())
     }
 
     unsafe fn unmap(
@@ -155,8 +164,13 @@ unsafe impl Backend for Cuda {
         offset: usize,
         size: usize,
     ) -> Result<(), BackendError> {
+        let start = range.address + offset;
         // SAFETY: the caller names one whole, idle mapping.
-        self.run(|| unsafe { call!(cuMemUnmap((range.address + offset) as u64, size)) })
+        self.run(|| unsafe { self.physical.unmap_and_release(start..start + size) })
+    }
+
+    fn page_mover(&self) -> Option<&dyn PageMover> {
+        Some(self)
     }
 
     unsafe fn release_range(&self, range: &Region<()>) -> Result<(), BackendError> {
@@ -297,5 +311,30 @@ unsafe impl Backend for Cuda {
 
     fn wait_for_released(&self) -> bool {
         self.released.wait()
+    }
+}
+
+// SAFETY: `Physical` maps all of a run or none of it, and releases kept memory before it creates any. So does `allocate`.
+unsafe impl PageMover for Cuda {
+    unsafe fn map_run(
+        &self,
+        addresses: Range<usize>,
+        piece: usize,
+    ) -> Result<Vec<usize>, BackendError> {
+        // SAFETY: the caller names unmapped pages of one of our ranges.
+        self.run(|| unsafe { self.physical.map_run(&self.mapper, addresses, piece) })
+    }
+
+    unsafe fn unmap_and_keep(&self, addresses: Range<usize>) -> Result<(), BackendError> {
+        // SAFETY: the caller names whole, idle mappings with no gap.
+        self.run(|| unsafe { self.physical.unmap_and_keep(addresses) })
+    }
+
+    fn kept_bytes(&self) -> usize {
+        self.physical.kept_bytes()
+    }
+
+    fn release_kept(&self) -> Result<(), BackendError> {
+        if self.kept_bytes() == 0 { Ok(()) } else { self.run(|| self.physical.release_kept()) }
     }
 }

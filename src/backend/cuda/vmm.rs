@@ -2,7 +2,7 @@
 
 use super::driver::{call, has_attribute, output, release};
 use crate::backend::BackendError;
-use cudarc::driver::sys;
+use cudarc::driver::sys::{self, CUmemGenericAllocationHandle as Handle};
 use std::ptr;
 
 /// What memory a range is backed with, and who may reach it.
@@ -57,45 +57,57 @@ impl Mapper {
             .map(Some)
     }
 
-    /// Creates memory and maps it at `address`, for the device and its peers to read and write. On
-    /// failure nothing is left.
+    pub fn create(&self, size: usize) -> Result<Handle, BackendError> {
+        let kind = self.kind();
+        let kind = ptr::from_ref(&kind).cast();
+        // SAFETY: the call reads `kind` and writes one handle.
+        unsafe { output(|memory| call!(cuMemCreate(memory, size, kind, 0))) }.map_err(full_on_wsl)
+    }
+
+    /// Maps memory of these sizes side by side from `start` on, for the device and its peers to read and write. On
+    /// failure none of it is mapped.
     ///
     /// # Safety
     ///
-    /// The bytes are reserved, unmapped, whole pages.
-    pub unsafe fn map(&self, address: u64, size: usize) -> Result<(), BackendError> {
-        let kind = self.kind();
+    /// That many bytes are reserved, unmapped, whole pages.
+    pub unsafe fn map(&self, start: usize, run: &[(usize, Handle)]) -> Result<(), BackendError> {
         let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
         let grant = |&device| sys::CUmemAccessDesc { location: location(device), flags };
         let grants: Vec<_> = std::iter::once(&self.device).chain(&self.peers).map(grant).collect();
-        // SAFETY: the caller gives reserved, unmapped pages, and each step undoes only earlier ones.
-        unsafe {
-            let kind = ptr::from_ref(&kind).cast();
-            let memory =
-                output(|memory| call!(cuMemCreate(memory, size, kind, 0))).map_err(full_on_wsl)?;
-            let mapped = call!(cuMemMap(address, size, 0, memory, 0)).and_then(|()| {
-                // The mapping keeps the memory alive, so unmapping alone will free it.
-                call!(cuMemSetAccess(address, size, grants.as_ptr(), grants.len()))
-                    .and_then(|()| call!(cuMemRelease(memory)))
-                    .inspect_err(|_| _ = call!(cuMemUnmap(address, size)))
-            });
-            mapped.inspect_err(|_| _ = call!(cuMemRelease(memory))).map_err(full_on_wsl)
+        let (start, mut len) = (start as u64, 0);
+        let mapped = run.iter().try_for_each(|&(size, memory)| {
+            // SAFETY: these are among the caller's unmapped pages.
+            unsafe { call!(cuMemMap(start + len as u64, size, 0, memory, 0)) }.map(|()| len += size)
+        });
+        // SAFETY: the call reads the grants, and names the mappings that have just been made.
+        let grant =
+            |()| unsafe { call!(cuMemSetAccess(start, len, grants.as_ptr(), grants.len())) };
+        let outcome = mapped.and_then(grant).map_err(full_on_wsl);
+        if outcome.is_err() && len > 0 {
+            // SAFETY: nobody has been told of these mappings.
+            release(|| unsafe { call!(cuMemUnmap(start, len)) });
         }
+        outcome
     }
 
     /// Maps and unmaps one page, since some devices advertise mapping and then refuse it. One that is
     /// only full passes.
     pub fn try_one_page(&self, page: usize) -> Result<(), BackendError> {
         let address = reserve(page, page)?;
-        // SAFETY: the page has just been reserved, and no work ever uses it.
-        unsafe {
-            let mapped = self.map(address, page);
-            if mapped.is_ok() {
-                release(|| call!(cuMemUnmap(address, page)));
+        let mapped = self.create(page).and_then(|memory| {
+            // SAFETY: the page has just been reserved, no work ever uses it, and the handle is not used again.
+            unsafe {
+                let mapped = self.map(address as usize, &[(page, memory)]);
+                if mapped.is_ok() {
+                    release(|| call!(cuMemUnmap(address, page)));
+                }
+                release(|| call!(cuMemRelease(memory)));
+                mapped
             }
-            release(|| call!(cuMemAddressFree(address, page)));
-            if mapped == Err(BackendError::OutOfMemory) { Ok(()) } else { mapped }
-        }
+        });
+        // SAFETY: the page is ours, and is not mapped.
+        release(|| unsafe { call!(cuMemAddressFree(address, page)) });
+        if mapped == Err(BackendError::OutOfMemory) { Ok(()) } else { mapped }
     }
 }
 
