@@ -9,6 +9,7 @@ use super::{
     pages::Excess,
     reports, steal,
     stream::Stream,
+    vacant::{self, Whose},
 };
 use crate::{
     backend::{Backend, BackendError},
@@ -128,13 +129,14 @@ fn trim<B: Backend>(
     core.backend().may_release(&stream.queue)?.then_some(()).ok_or(BackendError::Capturing)?;
     core.heaps.lock().for_each_cache(|cache, blocks| _ = cache.drain(blocks));
     steal::everything(growth, stream)?;
-    let goal = if target == 0 { usize::MAX } else { excess() };
-    Ok(core.pages.return_idle(
-        &growth.lock,
-        &core.heaps,
-        (stream.index, &stream.queue),
-        Excess { goal, spare: None, keeps: false },
-    )?)
+    let goal = || Excess {
+        goal: if target == 0 { usize::MAX } else { excess() },
+        spare: None,
+        keeps: false,
+    };
+    let of_blocks =
+        core.pages.return_idle(&growth.lock, &core.heaps, (stream.index, &stream.queue), goal())?;
+    Ok(of_blocks + vacant::return_spare(growth, goal(), Whose::All)?)
 }
 
 fn while_trimming<B: Backend, T>(

@@ -244,7 +244,7 @@ impl<B: Backend> Allocator<B> {
         stream: &Stream<B>,
         request: Request<'_>,
         apart: &[ChunkId],
-        mut options: Options<'_>,
+        options: Options<'_>,
     ) -> Result<((Allocation<B>, usize), usize), Error> {
         let (core, config) = (&*self.pool, self.pool.config());
         let graph_pool = core.local().and_then(|local| local.own().graph_pool_for(stream));
@@ -279,8 +279,7 @@ impl<B: Backend> Allocator<B> {
             {
                 return Ok(adopt(home, taken));
             }
-            // A request that has been admitted never waits for another.
-            (home, options.timeout) = (parent, None);
+            home = parent;
         }
         drop(locked);
 
@@ -390,21 +389,24 @@ impl<B: Backend> Allocator<B> {
         }
     }
 
-    /// An empty block that can grow in place to `most.size` bytes.
+    /// An empty block that can grow in place to hold `most`, and its address. With them comes the address up to which its
+    /// bytes may not be zero.
     pub fn allocate_growable(
         &self,
         most: Request<'_>,
         options: Options<'_>,
-    ) -> Result<(Allocation<B>, usize), Error> {
+    ) -> Result<((Allocation<B>, usize), usize), Error> {
         let ranges = growable::ranges_of(&self.pool)?;
-        let first_page =
-            Request { size: StoreOf::<B>::HEADER.next_multiple_of(ranges.page), ..most };
+        let size = (StoreOf::<B>::HEADER + most.overhead).next_multiple_of(ranges.page);
+        let bypasses = self.pool.config().isolates || most.size >= self.pool.bypass_from();
         self.on_base(|stream| {
-            let goal = goals::NewGrowable { most: most.size, ranges };
+            let need =
+                Need { bypasses, ..Need::plain(stream, Request { size, overhead: 0, ..most }) };
             let taken =
-                reclaim::serve(&self.pool, &goal, &Need::plain(stream, first_page), options)?;
+                reclaim::serve(&self.pool, &goals::NewGrowable { most, ranges }, &need, options)?;
+            let used_end = taken.fresh_from;
             // SAFETY: the block has just been handed out for this stream.
-            Ok(unsafe { Allocation::adopt(&self.pool, stream, taken) })
+            Ok((unsafe { Allocation::adopt(&self.pool, stream, taken) }, used_end))
         })
     }
 

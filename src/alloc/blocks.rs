@@ -2,7 +2,7 @@
 
 use super::{
     chunks::{ArenaOf, ChunkId, ChunkState, Chunks},
-    config::{HandleOf, IdOf},
+    config::{HandleOf, IdOf, StoreOf},
     placement::{self, Placement},
     request::Request,
     stats::Load,
@@ -12,7 +12,7 @@ use super::{
 use crate::{
     arena::{FreeSpan, Heap, MAX_BLOCKS, Miss, Placed, broken},
     backend::{Backend, StoreChoice},
-    block::{AddressMap, BlockState, Body, Corruption, Tag},
+    block::{AddressMap, BlockKind, BlockState, Body, Corruption, Store, Tag},
 };
 use std::ops::Range;
 
@@ -27,6 +27,7 @@ pub struct Blocks<B: Backend> {
     cut_blocks: [usize; 2],
     /// It lacks what threads have not flushed yet.
     load: Load,
+    growables: Load,
     /// The blocks that checked mode keeps, and the dropped ones that graphs keep.
     quarantined_bytes: usize,
     graph_bytes: usize,
@@ -46,6 +47,7 @@ impl<B: Backend> Blocks<B> {
             references: 0,
             cut_blocks: [0; 2],
             load: Load::default(),
+            growables: Load::default(),
             quarantined_bytes: 0,
             graph_bytes: 0,
             lost_bytes: 0,
@@ -264,6 +266,18 @@ impl<B: Backend> Blocks<B> {
         true
     }
 
+    /// Makes about `request.size` free bytes of the stream heap `from`, or all that it has, free in `to`.
+    pub fn move_free_bytes(&mut self, from: usize, to: usize, request: Request<'_>) {
+        let mut left = request.size;
+        while let size @ 1.. =
+            left.min(self.streams.list_mut(SizePool::Large.list_of(from)).largest())
+            && let size @ 1.. = size.saturating_sub(StoreOf::<B>::HEADER)
+            && self.move_free_span(from, to, Request { size, ..request })
+        {
+            left = left.saturating_sub(self.arena.block_size(size));
+        }
+    }
+
     /// Whether one free block of the heap's large pool holds `size` bytes.
     pub fn can_hold(&mut self, heap: usize, size: usize) -> bool {
         self.arena.can_hold(self.streams.list_mut(SizePool::Large.list_of(heap)), size)
@@ -379,6 +393,9 @@ impl<B: Backend> Blocks<B> {
             BlockState::Poisoned => {
                 self.quarantined_bytes -= body.size;
                 self.load.restore(body.size, body.requested);
+                if self.is_growable(*block) {
+                    self.growables.restore(body.size, body.requested);
+                }
             }
             _ => {}
         }
@@ -389,6 +406,9 @@ impl<B: Backend> Blocks<B> {
         }
         if matches!(state, BlockState::Poisoned | BlockState::Fenced) {
             self.load.sub(body.size, body.requested);
+            if self.is_growable(*block) {
+                self.growables.sub(body.size, body.requested);
+            }
         }
         Ok(body)
     }
@@ -422,17 +442,50 @@ impl<B: Backend> Blocks<B> {
         Some(old)
     }
 
-    /// Makes a growable block span the mapped pages of its range, and returns what it was.
+    /// Fills a growable buffer's range that has no block with one that has `len` bytes. Its `fresh_from` is the address up
+    /// to which blocks have had the range's pages.
+    pub fn place_growable(
+        &mut self,
+        chunk: usize,
+        len: usize,
+        home: usize,
+        request: Request<'_>,
+    ) -> Placed<IdOf<B>> {
+        let placed = self.place_huge(chunk, len, home, request);
+        self.growables.add(placed.size, request.size);
+        self.chunks().list_spare(chunk, home);
+        let backing = self.arena.data_mut(chunk);
+        let fresh_from = backing.used_end;
+        backing.used_end = fresh_from.max(backing.region.address + len);
+        Placed { fresh_from, ..placed }
+    }
+
+    /// Makes a growable block reach to `end`, within the mapped pages of its range. Returns what it was, and the address up
+    /// to which other blocks, or this one before, have had the pages that it gains.
+    #[inline]
     pub fn resize_growable(
         &mut self,
         block: HandleOf<B>,
-        requested: Option<usize>,
-    ) -> Result<Body, Corruption> {
-        let end = self.arena.chunk(block.tag.chunk()).data.mapped_end();
+        end: usize,
+        requested: usize,
+    ) -> Result<(Body, usize), Corruption> {
         let (old, new) = self.arena.resize_huge(block.id, block.tag, end, requested)?;
-        self.load.sub(old.size, old.requested);
-        self.load.add(new.size, new.requested);
-        Ok(old)
+        for load in [&mut self.load, &mut self.growables] {
+            load.sub(old.size, old.requested);
+            load.add(new.size, new.requested);
+        }
+        let used_end = &mut self.arena.data_mut(block.tag.chunk()).used_end;
+        let used_before = std::mem::replace(used_end, end.max(*used_end));
+        Ok((old, if used_before > old.end() { used_before } else { 0 }))
+    }
+
+    pub fn is_growable(&self, block: HandleOf<B>) -> bool {
+        block.tag.is(BlockKind::Huge) && self.arena.chunk(block.tag.chunk()).data.mappings.is_some()
+    }
+
+    /// The part of the load that is in growable blocks.
+    pub fn growables(&self) -> &Load {
+        &self.growables
     }
 
     /// No thread cache may be rewriting a descriptor during this or the next two.

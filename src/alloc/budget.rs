@@ -116,6 +116,11 @@ impl BudgetNode {
         })
     }
 
+    /// Whether it is the budget of an admission that has not ended, or lies within one.
+    pub(super) fn is_within_admission(self: &Arc<Self>) -> bool {
+        self.charged().any(|it| it.is_prepaid.load(Relaxed))
+    }
+
     #[inline]
     fn room(&self) -> usize {
         self.limit().saturating_sub((self.bytes.get() + self.promised.get()).max(0) as usize)

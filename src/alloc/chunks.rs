@@ -8,6 +8,7 @@ use super::{
     device::SharedRegion,
     mappings::Mappings,
     refusal::Spare,
+    spare_pages::SparePages,
     stream::SizePool,
     stream_heaps::StreamHeaps,
 };
@@ -32,9 +33,35 @@ pub struct Backing<B: Backend> {
     pub pool: SizePool,
     /// Set in a range.
     pub mappings: Option<Mappings>,
+    /// In a growable buffer's range: whether its spare pages stay in the pool, and the address from which no block has
+    /// had its pages since they were mapped.
+    pub is_pooled: bool,
+    pub used_end: usize,
+    /// Set while some of its spare pages are detached. The range has to stay until that has ended.
+    pub is_detaching: bool,
+}
+
+/// A range that is no longer listed as vacant. It still keeps the stream of its heap.
+#[must_use]
+pub struct Unlisted(usize);
+
+impl Unlisted {
+    pub fn heap(&self) -> usize {
+        self.0
+    }
 }
 
 impl<B: Backend> Backing<B> {
+    fn new(region: SharedRegion<B>, pool: SizePool, mappings: Option<Mappings>) -> Self {
+        Self { region, pool, mappings, is_pooled: true, used_end: 0, is_detaching: false }
+    }
+
+    /// The bytes of a range that has no holes.
+    pub fn mapped_bytes(&self) -> usize {
+        self.mapped_end() - self.region.address
+    }
+
+    #[inline]
     pub fn mapped_end(&self) -> usize {
         self.mappings.as_ref().map_or(self.region.address + self.region.size, Mappings::end)
     }
@@ -91,9 +118,14 @@ pub struct ChunkState {
     lost_bytes: usize,
     /// The addresses returned last, which tell a double free from a foreign address.
     returned: VecDeque<Range<usize>>,
+    spare_pages: SparePages,
 }
 
 impl ChunkState {
+    pub fn spare_pages(&self) -> &SparePages {
+        &self.spare_pages
+    }
+
     pub fn small_bytes(&self) -> usize {
         self.small_bytes
     }
@@ -147,7 +179,7 @@ impl<'a, B: Backend> Chunks<'a, B> {
 
     /// Adds a chunk that has no blocks yet.
     pub fn add_chunk(&mut self, region: SharedRegion<B>, pool: SizePool) -> usize {
-        self.arena.add_chunk(region.address, false, Backing { region, pool, mappings: None })
+        self.arena.add_chunk(region.address, false, Backing::new(region, pool, None))
     }
 
     /// Adds a range with nothing mapped. One that `grows` is the pool's; any other is a growable buffer's.
@@ -159,7 +191,7 @@ impl<'a, B: Backend> Chunks<'a, B> {
         ranges: Ranges,
     ) -> usize {
         let mappings = Some(Mappings::new(region.address, ranges));
-        self.arena.add_chunk(region.address, grows, Backing { region, pool, mappings })
+        self.arena.add_chunk(region.address, grows, Backing::new(region, pool, mappings))
     }
 
     /// Removes a chunk that has no bytes in the arena.
@@ -279,7 +311,7 @@ impl<'a, B: Backend> Chunks<'a, B> {
         FreeSpan { id, chunk, span }: FreeSpan<IdOf<B>>,
         goal: usize,
     ) -> Option<Detached<B>> {
-        let Backing { region, pool, mappings } = &self.arena.chunk(chunk).data;
+        let Backing { region, pool, mappings, .. } = &self.arena.chunk(chunk).data;
         let (region, pool, is_range) = (Arc::clone(region), *pool, mappings.is_some());
         let list = self.streams.list_mut(pool.list_of(heap));
         let (span, spans) = match mappings {
@@ -321,6 +353,74 @@ impl<'a, B: Backend> Chunks<'a, B> {
             Some(mappings) => mappings.remove(span),
         };
         Detached { chunk, region, is_range: backing.mappings.is_some(), spans }
+    }
+
+    /// Makes a growable buffer's range go back to the backend with its block.
+    pub fn bypass_pool(&mut self, chunk: usize) {
+        self.arena.data_mut(chunk).is_pooled = false;
+    }
+
+    /// Notes that the range of a growable block of stream heap `heap` has spare pages.
+    pub fn list_spare(&mut self, chunk: usize, heap: usize) {
+        self.state.spare_pages.list(chunk, heap);
+    }
+
+    pub fn unlist_spare(&mut self, chunk: usize) {
+        self.state.spare_pages.unlist(chunk);
+    }
+
+    /// Takes a freed growable block of `size` bytes out of its range, which becomes vacant in stream heap `heap`.
+    pub fn free_growable(&mut self, chunk: usize, size: usize, heap: usize) {
+        let start = self.arena.chunk(chunk).data.region.address;
+        if self.arena.clear_huge(chunk, start) {
+            self.state.note_returned(start..start + size);
+            self.vacate(chunk, heap);
+        } else {
+            self.state.lost_bytes += self.arena.chunk(chunk).data.mapped_bytes();
+        }
+    }
+
+    /// Lists a growable buffer's range that has no block. The stream of `heap` follows all work on it.
+    pub fn vacate(&mut self, chunk: usize, heap: usize) {
+        let backing = self.arena.data_mut(chunk);
+        backing.is_pooled = true;
+        self.state.spare_pages.add_vacant(chunk, backing.region.size, heap);
+        self.streams.add_block(heap);
+    }
+
+    /// Takes a range off the list, if it is vacant.
+    pub fn take_vacant(&mut self, chunk: usize) -> Option<Unlisted> {
+        let size = self.arena.chunk(chunk).data.region.size;
+        self.state.spare_pages.remove_vacant(chunk, size).map(Unlisted)
+    }
+
+    pub fn let_go(&mut self, range: Unlisted) {
+        // SAFETY: `vacate` counted the range as a block of this heap, and `take_vacant` gives that count out once.
+        unsafe { self.streams.remove_blocks(range.0, 1) };
+    }
+
+    /// Takes about `goal` bytes of spare pages, or all there are, from the end of a growable buffer's range.
+    pub fn detach_spare(&mut self, chunk: usize, goal: usize) -> Detached<B> {
+        let range = self.arena.chunk(chunk);
+        let (region, spare) =
+            (Arc::clone(&range.data.region), range.start + range.len..range.data.mapped_end());
+        let mappings = self.mappings(chunk);
+        let spans =
+            mappings.whole_within(spare, goal).map_or_else(Vec::new, |it| mappings.remove(it));
+        self.arena.data_mut(chunk).is_detaching = true;
+        Detached { chunk, region, is_range: true, spans }
+    }
+
+    /// Makes what is left of `memory`, which is from `detach_spare`, spare again.
+    pub fn end_detaching_spare(&mut self, Detached { chunk, spans, .. }: Detached<B>) {
+        spans.into_iter().for_each(|span| self.mappings(chunk).insert(span));
+        let backing = self.arena.data_mut(chunk);
+        (backing.used_end, backing.is_detaching) =
+            (backing.used_end.min(backing.mapped_end()), false);
+        let range = self.arena.chunk(chunk);
+        if range.start + range.len == range.data.mapped_end() {
+            self.state.spare_pages.unlist(chunk);
+        }
     }
 
     /// Shortens the ranges that end in a hole, and lists all of them.

@@ -1,10 +1,13 @@
 //! The things that a slow call can want, each as a goal for the list in `reclaim`.
 
 use super::{
+    blocks::Blocks,
     budget::BudgetNode,
-    config::{HandleOf, StoreOf},
+    config::{Config, HandleOf, StoreOf},
     core::Core,
+    exchange::Side,
     growth::Growth,
+    heaps::Locked,
     holders::HolderId,
     need::Need,
     reclaim::Goal,
@@ -14,6 +17,7 @@ use super::{
     stream::SizePool,
     stream_heaps::UNUSED,
     taken::Taken,
+    vacant,
 };
 use crate::{
     arena::padding,
@@ -120,17 +124,72 @@ impl<B: Backend> Goal<B> for Reservation<'_> {
     }
 }
 
-/// An empty block in a range of its own, which can grow to `most` bytes. The need is for its first page.
-pub struct NewGrowable {
-    pub most: usize,
+/// An empty block in a range of its own, which can grow to hold `most`. The need is for its first pages.
+pub struct NewGrowable<'a> {
+    pub most: Request<'a>,
     pub ranges: Ranges,
 }
 
-impl<B: Backend> Goal<B> for NewGrowable {
-    type Output = Taken<B>;
+impl NewGrowable<'_> {
+    /// The least size of its range, and the size that it asks for. Buffers of about the same greatest length can so take
+    /// over each other's ranges.
+    fn spans<B: Backend>(&self, config: &Config) -> (usize, usize) {
+        let least = config
+            .footprint::<B>(self.most.size, self.most.align)
+            .next_multiple_of(self.ranges.page);
+        let rounded =
+            least.checked_next_power_of_two().filter(|_| config.backend.address_limit.is_none());
+        (least, rounded.unwrap_or(least))
+    }
 
-    fn take(&self, _: &Core<B>, _: &Need<'_, B>, _: bool) -> Result<Option<Taken<B>>, Refusal> {
-        Ok(None)
+    /// The bytes of an empty block in a range at `base`: only an inline descriptor and red zones take any.
+    fn first_pages<B: Backend>(&self, base: usize) -> usize {
+        let front = padding::<StoreOf<B>>(base, self.most.align) + StoreOf::<B>::HEADER;
+        (front + self.most.overhead).next_multiple_of(self.ranges.page)
+    }
+
+    /// Puts the block in the range that `choose` gives. That has no block, and has its first pages.
+    fn place<B: Backend>(
+        &self,
+        core: &Core<B>,
+        home: usize,
+        choose: impl FnOnce(&mut Blocks<B>) -> Option<usize>,
+    ) -> Result<Option<Taken<B>>, Refusal> {
+        let request = Request { size: self.most.overhead, ..self.most };
+        let taken = core.lock().allocate_by(request, |blocks| {
+            let chunk = choose(blocks)?;
+            let len = self.first_pages::<B>(blocks.arena().chunk(chunk).start);
+            Some(blocks.place_growable(chunk, len, home, request))
+        })?;
+        Ok(taken.map(|taken| Taken { fresh_from: used_end(core, taken.fresh_from), ..taken }))
+    }
+}
+
+/// The address up to which pages may not be zero, if blocks have had them up to `used_end`.
+fn used_end<B: Backend>(core: &Core<B>, used_end: usize) -> usize {
+    if core.config().backend.is_zeroed { used_end } else { usize::MAX }
+}
+
+impl<B: Backend> Goal<B> for NewGrowable<'_> {
+    type Output = Taken<B>;
+    const SIDE: Side = Side::Growables;
+
+    fn take(
+        &self,
+        core: &Core<B>,
+        need: &Need<'_, B>,
+        _: bool,
+    ) -> Result<Option<Taken<B>>, Refusal> {
+        let ((_, size), home) = (self.spans::<B>(core.config()), need.source.index);
+        self.place(core, home, |blocks| {
+            let first = blocks.chunk_state().spare_pages().first_vacant(size, home);
+            let (_, chunk) = first.filter(|&(heap, _)| heap == home && !need.bypasses)?;
+            let range = blocks.arena().chunk(chunk);
+            (range.data.mapped_bytes() >= self.first_pages::<B>(range.start)).then_some(())?;
+            let mut chunks = blocks.chunks();
+            chunks.take_vacant(chunk).map(|vacant| chunks.let_go(vacant))?;
+            Some(chunk)
+        })
     }
 
     fn grow(
@@ -138,33 +197,49 @@ impl<B: Backend> Goal<B> for NewGrowable {
         growth: &Growth<'_, B>,
         need: &Need<'_, B>,
     ) -> Result<Option<Taken<B>>, Refusal> {
-        let (core, &Self { most, ranges }, align) = (growth.core, self, need.request.align);
-        let span = core.config().footprint::<B>(most, align).next_multiple_of(ranges.page);
+        let (core, ranges, home) = (growth.core, self.ranges, need.source);
+        let (least, size) = self.spans::<B>(core.config());
+        if !need.bypasses {
+            vacant::steal(growth, size, home);
+            if let Some(taken) = self.take(core, need, false)? {
+                return Ok(Some(taken));
+            }
+            // A range that lacks even its first pages must not stay first.
+            let first = core
+                .heaps
+                .lock()
+                .blocks()
+                .chunk_state()
+                .spare_pages()
+                .first_vacant(size, home.index);
+            if let Some((_, chunk)) = first.filter(|_| core.device().may_release(&home.queue)) {
+                vacant::release_if_empty(growth, chunk)?;
+            }
+        }
         // Whether the addresses could be had once other ranges are gone.
         let could_reserve = |cause| {
             cause == Cause::Exhausted(Resource::Mappings)
-                || core.config().backend.address_limit.is_some_and(|limit| span <= limit)
+                || core.config().backend.address_limit.is_some_and(|limit| least <= limit)
+                || core.heaps.lock().blocks().chunk_state().spare_pages().has_vacant()
         };
-        let range = growth.reserve_range(span, span, ranges).map_err(|refusal| match refusal {
+        let range = growth.reserve_range(size, least, ranges).map_err(|refusal| match refusal {
             Refusal::Short { cause, .. } if !could_reserve(cause) => Refusal::Hopeless(cause),
             refusal => refusal,
         })?;
-        // Only an inline descriptor takes any memory yet.
-        let front = padding::<StoreOf<B>>(range.address, align) + StoreOf::<B>::HEADER;
-        let chunk =
-            core.heaps.lock().blocks().chunks().add_range(range, false, SizePool::Large, ranges);
-        let len = growth.map_up_to(chunk, front, &need.source.queue, ranges).inspect_err(|_| {
-            // It becomes an ordinary range, with whatever could not be unmapped.
-            let mut locked = core.heaps.lock();
-            let mut chunks = locked.blocks().chunks();
-            let memory = chunks.detach_blockless(chunk);
-            chunks.put_back(memory, need.source.index);
-            drop(locked);
-            growth.release_if_empty(chunk, &need.source.queue);
-        })?;
-        growth
-            .place_huge(chunk, len, &Need { request: Request { size: 0, ..need.request }, ..*need })
-            .map(Some)
+        let end = range.address + self.first_pages::<B>(range.address);
+        let mut locked = core.heaps.lock();
+        let chunk = locked.blocks().chunks().add_range(range, false, SizePool::Large, ranges);
+        if need.bypasses {
+            locked.blocks().chunks().bypass_pool(chunk);
+        }
+        drop(locked);
+        let mapped = growth.map_up_to(chunk, end, home, ranges);
+        mapped.and_then(|()| self.place(core, home.index, |_| Some(chunk))).inspect_err(|_| {
+            core.heaps.lock().blocks().chunks().vacate(chunk, home.index);
+            if core.device().may_release(&home.queue) {
+                _ = vacant::release_if_empty(growth, chunk);
+            }
+        })
     }
 
     fn charge(&self, _: &Need<'_, B>) -> usize {
@@ -175,40 +250,58 @@ impl<B: Backend> Goal<B> for NewGrowable {
         let lacks_addresses = (report.cause, report.reason)
             == (Shortage::Backend, Reason::TooLarge)
             || report.exhausted == Some(Resource::Addresses);
-        if lacks_addresses { self.most } else { need.request.size }
+        if lacks_addresses { self.most.user_bytes() } else { need.request.size }
     }
 }
 
-/// Room for `size` bytes in a growable block, whose range must then be mapped for `len`. The need is for the pages
-/// that it lacks: free blocks are no use to it.
-pub struct LongerGrowable<B: Backend> {
+/// Room for `request` in a growable block, which then reaches to `end`. The need is for the pages that it lacks: free
+/// blocks are no use to it. The output is the address up to which its new pages may not be zero.
+pub struct LongerGrowable<'a, B: Backend> {
     pub block: HandleOf<B>,
     pub holder: HolderId,
-    pub size: usize,
-    pub len: usize,
+    pub request: Request<'a>,
+    pub end: usize,
     pub ranges: Ranges,
 }
 
-impl<B: Backend> Goal<B> for LongerGrowable<B> {
-    type Output = ();
-
-    fn take(&self, core: &Core<B>, need: &Need<'_, B>, _: bool) -> Result<Option<()>, Refusal> {
-        match need.request.size {
-            0 => core.lock().resize_growable(self.block, self.holder, Some(self.size)).map(Some),
-            _ => core.lock().check_room_to_grow(self.block, self.holder, self.size).map(|()| None),
-        }
+impl<B: Backend> LongerGrowable<'_, B> {
+    /// Where the block is to end, and where its range's pages do.
+    #[inline]
+    fn ends(&self, locked: &mut Locked<'_, B>) -> (usize, usize) {
+        let range = locked.blocks().arena().chunk(self.block.tag.chunk());
+        let (base, page) = (range.data.region.address, self.ranges.page);
+        let end = base + ((self.end - base + page - 1) & page.wrapping_neg());
+        (end.max(range.start + range.len), range.data.mapped_end())
     }
 
-    fn grow(&self, growth: &Growth<'_, B>, need: &Need<'_, B>) -> Result<Option<()>, Refusal> {
-        let resize =
-            |requested| growth.core.lock().resize_growable(self.block, self.holder, requested);
-        let mapped =
-            growth.map_up_to(self.block.tag.chunk(), self.len, &need.source.queue, self.ranges);
-        // Pages that could not be unmapped again stay the block's.
-        mapped.and_then(|_| resize(Some(self.size))).map(Some).inspect_err(|_| _ = resize(None))
+    /// Grows the block into its spare pages, if it has enough.
+    #[inline]
+    pub fn take_spare(&self, core: &Core<B>) -> Result<Option<usize>, Refusal> {
+        let mut locked = core.lock();
+        let (end, mapped_end) = self.ends(&mut locked);
+        if end > mapped_end {
+            return Ok(None);
+        }
+        let used = locked.resize_growable(self.block, self.holder, end, self.request.size)?;
+        Ok(Some(used_end(core, used)))
+    }
+}
+
+impl<B: Backend> Goal<B> for LongerGrowable<'_, B> {
+    type Output = usize;
+    const SIDE: Side = Side::Growables;
+
+    fn take(&self, core: &Core<B>, _: &Need<'_, B>, _: bool) -> Result<Option<usize>, Refusal> {
+        core.lock().check_room_to_grow(self.block, self.holder, self.request.size)?;
+        self.take_spare(core)
+    }
+
+    fn grow(&self, growth: &Growth<'_, B>, need: &Need<'_, B>) -> Result<Option<usize>, Refusal> {
+        let (end, _) = self.ends(&mut growth.core.heaps.lock());
+        growth.map_up_to(self.block.tag.chunk(), end, need.source, self.ranges).map(|()| None)
     }
 
     fn charge(&self, _: &Need<'_, B>) -> usize {
-        self.size
+        self.request.user_bytes()
     }
 }

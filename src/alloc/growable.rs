@@ -1,100 +1,128 @@
-//! Blocks that have a range of their own, and change size by mapping and unmapping its end.
+//! Blocks that have a range of their own, and change size at its end.
 
 use super::{
-    chunks::Detached,
     core::Core,
     goals::LongerGrowable,
+    growth::Growth,
     handle::Allocation,
     need::Need,
     reclaim::{self, Options},
     refusal::Refusal,
     request::Request,
+    stream::{SizePool, Stream},
+    vacant,
 };
 use crate::{
     backend::{Backend, BackendError, Ranges},
     error::Error,
 };
-use std::sync::Arc;
 
 pub fn ranges_of<B: Backend>(core: &Core<B>) -> Result<Ranges, Error> {
     core.config().backend.ranges.ok_or(BackendError::Unsupported("growable buffers").into())
 }
 
-/// Gives a growable block whose buffer is at `address` room for `request.size` bytes. Returns the address from which
-/// its bytes are known to be zero, which may be past its end.
+/// Gives a growable block whose payload is at `address` room for `request.size` bytes, which is more than it has.
+/// Returns the address up to which its new pages may not be zero.
+///
+/// `asker` is the stream of the handle that made it. If that is a reservation, it pays for the pages.
+#[inline]
 pub fn grow<B: Backend>(
     block: &Allocation<B>,
-    address: usize,
+    (address, asker): (usize, &Stream<B>),
     request: Request<'_>,
     options: Options<'_>,
 ) -> Result<usize, Error> {
-    let (core, end) = (block.core(), address + request.size);
-    let (ranges, mut locked) = (ranges_of(core)?, core.heaps.lock());
-    let backing = &locked.blocks().arena().chunk(block.chunk()).data;
-    let (len, pages) = (
-        end - backing.region.address,
-        end.saturating_sub(backing.mapped_end()).next_multiple_of(ranges.page),
-    );
-    let fresh_from =
-        if core.config().backend.is_zeroed { backing.mapped_end() } else { usize::MAX };
-    drop(locked);
-    let goal = LongerGrowable {
-        block: block.block(),
-        holder: block.holder(),
-        size: request.size,
-        len,
-        ranges,
-    };
-    reclaim::serve(
-        core,
-        &goal,
-        &Need::plain(block.home(), Request { size: pages, ..request }),
-        options,
-    )?;
-    Ok(fresh_from)
-}
-
-/// Makes a growable block hold `size` bytes, which is no more than it has, and keeps its pages.
-pub fn truncate<B: Backend>(block: &Allocation<B>, size: usize) -> Result<(), Error> {
-    resize(block, Some(size))
-}
-
-fn resize<B: Backend>(block: &Allocation<B>, requested: Option<usize>) -> Result<(), Error> {
-    match block.core().lock().resize_growable(block.block(), block.holder(), requested) {
-        Err(Refusal::Failed(error)) => Err(error),
-        // A budget refuses only growth.
-        _ => Ok(()),
+    let (core, ranges) = (block.core(), ranges_of(block.core())?);
+    let end = address + request.size;
+    let goal =
+        LongerGrowable { block: block.block(), holder: block.holder(), request, end, ranges };
+    let may_be_quick = core.loss().is_none()
+        && !asker.is_reserving()
+        && !(options.timeout.is_some() && core.has_waiters());
+    // A refusal by a budget is counted, and so is left to the slow way.
+    if may_be_quick
+        && request.budget().is_none()
+        && let Ok(Some(used_end)) = goal.take_spare(core)
+    {
+        return Ok(used_end);
     }
+    grow_slowly(block, asker, &goal, options)
 }
 
-/// Returns the whole pages of a growable block from address `end` on. It keeps them while a graph uses the block or
-/// any is being captured.
+#[cold]
+fn grow_slowly<B: Backend>(
+    block: &Allocation<B>,
+    asker: &Stream<B>,
+    goal: &LongerGrowable<'_, B>,
+    options: Options<'_>,
+) -> Result<usize, Error> {
+    let (core, own_list) = (block.core(), SizePool::Large.list_of(asker.index));
+    let mut locked = core.heaps.lock();
+    let range = locked.blocks().arena().chunk(block.chunk());
+    let size = goal.end.saturating_sub(range.start + range.len).next_multiple_of(goal.ranges.page);
+    let set_aside = locked.blocks().streams().list(own_list).bytes();
+    drop(locked);
+
+    let request = Request { size, overhead: 0, ..goal.request };
+    let need = Need { home: asker, ..Need::plain(block.home(), request) };
+    let used_end = reclaim::serve(core, goal, &need, options)?;
+
+    // A reservation gives up as much as the block has got elsewhere, so that the task does not hold its memory twice.
+    let mut locked = core.heaps.lock();
+    if asker.is_reserving() {
+        let left = locked.blocks().streams().list(own_list).bytes();
+        let size = left.saturating_sub(set_aside.saturating_sub(size));
+        locked.blocks().move_free_bytes(
+            asker.index,
+            block.home().index,
+            Request { size, ..request },
+        );
+        locked.waiters().wake_pool();
+    }
+    Ok(used_end)
+}
+
+/// Makes a growable block whose payload is at `address` hold `size` bytes, which is no more than it has. Its whole pages
+/// after those become spare, unless a graph uses the block or any is being captured. Returns the address at which the block
+/// then ends.
+///
+/// With `returns`, or in a block that bypasses the pool, the spare pages then go to the backend, once the work on them has
+/// ended.
 ///
 /// # Safety
 ///
-/// The caller has the block exclusively, and uses none of those bytes until it has grown again.
-pub unsafe fn release_from<B: Backend>(block: &Allocation<B>, end: usize) -> Result<(), Error> {
-    let (core, chunk, backend) = (block.core(), block.chunk(), block.backend());
+/// The caller has the block exclusively, and uses none of those pages until it has grown again.
+pub unsafe fn shrink<B: Backend>(
+    block: &Allocation<B>,
+    (address, size): (usize, usize),
+    returns: bool,
+) -> Result<usize, Error> {
+    let (core, page) = (block.core(), ranges_of(block.core())?.page);
     let mut locked = core.heaps.lock();
-    let backing = &locked.blocks().arena().chunk(chunk).data;
-    let (region, rest) = (Arc::clone(&backing.region), end..backing.mapped_end());
-    let spare = locked.blocks().chunks().mappings(chunk).whole_within(rest, usize::MAX);
+    let range = locked.blocks().arena().chunk(block.chunk());
+    let (base, old_end, is_pooled) =
+        (range.data.region.address, range.start + range.len, range.data.is_pooled);
+    let (end, has_spare) =
+        (base + (address + size - base).next_multiple_of(page), range.data.mapped_end() > old_end);
     drop(locked);
-    let Some(spare) = spare else { return Ok(()) };
-    if backend.keeper_of(&block.usage).is_some() || !core.device().may_release(block.stream()) {
-        return Ok(());
-    }
-    core.device().drain(block.stream())?;
-    backend.fences_of(&block.usage)?.iter().try_for_each(|(_, fence)| backend.wait(fence))?;
 
-    // The arena must never hold more than is reserved, so the block shrinks first.
-    let spans = core.heaps.lock().blocks().chunks().mappings(chunk).remove(spare);
-    let mut memory = Detached { chunk, region, is_range: true, spans };
-    // SAFETY: these pages are past the block's end, and all work on the block has ended.
-    let outcome = resize(block, None)
-        .and_then(|()| Ok(unsafe { core.pages.release_spans(&mut memory, false) }?));
-    let mut locked = core.heaps.lock();
-    memory.spans.into_iter().for_each(|kept| locked.blocks().chunks().mappings(chunk).insert(kept));
-    drop(locked);
-    outcome.and(resize(block, None))
+    let resize = |end| match core.lock().resize_growable(block.block(), block.holder(), end, size) {
+        Err(Refusal::Failed(error)) => Err(error),
+        // A budget refuses only growth.
+        _ => Ok(end),
+    };
+    resize(old_end)?;
+    if (end == old_end && !(returns && has_spare))
+        || block.backend().keeper_of(&block.usage).is_some()
+        || !core.device().may_release(block.stream())
+    {
+        return Ok(old_end);
+    }
+    core.device().follow_uses(block.stream(), &block.usage)?;
+    resize(end)?;
+    core.heaps.lock().blocks().chunks().list_spare(block.chunk(), block.home().index);
+    if returns || !is_pooled {
+        vacant::return_own_spare(&Growth::lock(core), block.chunk(), block.home())?;
+    }
+    Ok(end)
 }

@@ -10,7 +10,7 @@ use super::{
     placement::Placement,
     refusal::{Cause, Refusal, Spare},
     request::Request,
-    stream::SizePool,
+    stream::{SizePool, Stream},
     stream_heaps::UNUSED,
     taken::Taken,
 };
@@ -304,36 +304,49 @@ impl<'a, B: Backend> Growth<'a, B> {
         outcome
     }
 
-    /// Maps a growable block's range from its start up to at least `len`, page by page, and says how much is mapped.
+    /// Maps a growable buffer's range up to at least the address `end`, a whole number of pages into it. The new pages are spare,
+    /// for stream `home`.
     pub fn map_up_to(
         &self,
         chunk: usize,
-        len: usize,
-        queue: &B::Stream,
+        end: usize,
+        home: &Stream<B>,
         ranges: Ranges,
-    ) -> Result<usize, Refusal> {
+    ) -> Result<(), Refusal> {
         let (pages, page) = (&self.core.pages, ranges.page);
         let (range, start) = self.range(chunk, |it| it.data.mapped_end());
-        let span = start..(range.address + len.next_multiple_of(page)).max(start);
-        assert!(span.end <= range.address + range.size, "a growable block stays within its range");
-        pages.check_possible(span.end - range.address)?;
-        pages.room(&self.lock, span.len(), page, None)?;
-
-        let mut mapped = Vec::new();
-        // SAFETY: these pages lie past the range's last mapping, and only the growth lock's holder maps.
-        let outcome = unsafe {
-            pages.map_span(&range, span.clone(), 0, (page, ranges.piece.map(|_| page)), &mut mapped)
+        assert!(end <= range.address + range.size, "a growable block stays within its range");
+        if end <= start {
+            return Ok(());
+        }
+        let (span, spare) = (start..end, Some(Spare { chunk, window: range.address..end }));
+        pages.check_possible(end - range.address)?;
+        let room = pages.room(&self.lock, span.len(), page, spare.clone())?;
+        // A device's pages are mapped one by one, so that any can go to another buffer. Small ones are mapped ahead.
+        let is_pooled = self.core.heaps.lock().blocks().arena().chunk(chunk).data.is_pooled;
+        let ahead = if ranges.piece.is_none() && is_pooled {
+            (start - range.address) / PARTS_PER_STEP
+        } else {
+            0
         };
+        let ahead = (ahead.min(LARGEST_STEP) / page * page).saturating_sub(span.len());
+        let extra = ahead.min(room - span.len()).min(range.address + range.size - end);
+
+        let (mut mapped, sizes) = (Vec::new(), (page, ranges.piece.map(|_| page)));
+        // SAFETY: these pages lie past the range's last mapping, and only the growth lock's holder maps.
+        let outcome = unsafe { pages.map_span(&range, span.clone(), extra, sizes, &mut mapped) };
         let bytes = |spans: &[Range<usize>]| spans.iter().map(Range::len).sum::<usize>();
         let outcome = outcome.map_err(|error| {
             let missing = self.missing(span.len() - bytes(&mapped), page);
             // SAFETY: these mappings have just been made, and no block has them yet.
-            unsafe { pages.undo_mapping(&range, &mut mapped, queue) };
-            Refusal::by_backend(error, missing, None)
+            unsafe { pages.undo_mapping(&range, &mut mapped, &home.queue) };
+            Refusal::by_backend(error, missing, spare)
         });
         pages.count_taken(&self.lock, bytes(&mapped));
         let mut locked = self.core.heaps.lock();
-        mapped.into_iter().for_each(|span| locked.blocks().chunks().mappings(chunk).insert(span));
-        outcome.map(|()| span.end - range.address)
+        let mut chunks = locked.blocks().chunks();
+        mapped.into_iter().for_each(|span| chunks.mappings(chunk).insert(span));
+        chunks.list_spare(chunk, home.index);
+        outcome
     }
 }

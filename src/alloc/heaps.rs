@@ -496,28 +496,41 @@ impl<B: Backend> Locked<'_, B> {
         state: BlockState,
     ) -> Result<Body, Corruption> {
         self.state.blocks.unindex(*block);
+        if self.state.blocks.is_growable(*block) {
+            // The list names the block's stream, which the block may not keep for much longer.
+            self.state.blocks.chunks().unlist_spare(block.tag.chunk());
+        }
         let body = self.state.blocks.set_state(block, state)?;
         self.accounts().remove(holder, body.requested);
         self.state.waiters.wake_pool();
         Ok(body)
     }
 
-    /// Makes a growable block span its mapped pages. With `requested`, it has that many bytes from now on, unless
-    /// its budget refuses.
+    /// Makes a growable block reach to `end` and have `requested` bytes, unless its budget refuses. Returns the address up to
+    /// which its new pages have been used before.
+    #[inline]
     pub fn resize_growable(
         &mut self,
         block: HandleOf<B>,
         holder: HolderId,
-        requested: Option<usize>,
-    ) -> Result<(), Refusal> {
-        if let Some(requested) = requested {
+        end: usize,
+        requested: usize,
+    ) -> Result<usize, Refusal> {
+        if self.accounts().budget_of(holder).is_some() {
             self.check_room_to_grow(block, holder, requested)?;
-            self.prepare_peak(requested);
         }
-        let old = self.state.blocks.resize_growable(block, requested)?.requested;
-        self.accounts().resize(holder, old, requested.unwrap_or(old));
-        self.state.waiters.wake_pool();
-        Ok(())
+        let range = self.state.blocks.arena().chunk(block.tag.chunk());
+        let old_end = range.start + range.len;
+        let is_confirmed = self.prepare_peak(end.saturating_sub(old_end));
+        let (old, used_end) = self.state.blocks.resize_growable(block, end, requested)?;
+        if is_confirmed {
+            self.state.trust_live_bytes();
+        }
+        self.accounts().resize(holder, old.requested, requested);
+        if end < old_end {
+            self.state.waiters.wake_pool();
+        }
+        Ok(used_end)
     }
 
     /// Fails unless the budget of a live block has room for it to have `requested` bytes.
@@ -529,7 +542,8 @@ impl<B: Backend> Locked<'_, B> {
     ) -> Result<(), Refusal> {
         let old = self.state.blocks.verify(block.id, |body| body.tag == block.tag)?.requested;
         let budget = self.accounts().budget_of(holder).filter(|_| requested > old);
-        self.accounts().check_room(budget.as_ref(), requested.saturating_sub(old), requested)
+        let whole = requested - self.accounts().overhead_of(holder);
+        self.accounts().check_room(budget.as_ref(), requested.saturating_sub(old), whole)
     }
 
     pub fn note_unordered_work(&mut self) {

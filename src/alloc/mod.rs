@@ -7,11 +7,13 @@
 mod budget;
 mod config;
 mod device;
+mod exchange;
 mod mapping_sizes;
 mod mappings;
 mod observer;
 mod refusal;
 mod request;
+mod spare_pages;
 mod stats;
 mod stream;
 
@@ -43,6 +45,7 @@ mod reclaim;
 mod recycle;
 pub(crate) mod reports;
 mod steal;
+mod vacant;
 mod wait;
 
 // What clients hold and call.

@@ -9,8 +9,8 @@ use crate::backend::Backend;
 
 pub struct Need<'a, B: Backend> {
     pub request: Request<'a>,
-    /// The stream whose free blocks it takes, and the one that its block will be freed into. They differ only in
-    /// a capture.
+    /// The stream whose free blocks it takes, and the one that its block will be freed into. They differ in a
+    /// capture, and where a reservation is made or pays for pages.
     pub source: &'a Stream<B>,
     pub home: &'a Stream<B>,
     pub pool: SizePool,

@@ -4,6 +4,7 @@ use super::{
     chunks::{Backing, Detached},
     config::{Cap, Config},
     device::{Device, SharedRegion, with_smaller_sizes},
+    exchange::Exchange,
     heaps::Heaps,
     mapping_sizes::MappingSizes,
     observer::Observer,
@@ -14,7 +15,7 @@ use crate::{
     sync::{Mutex, MutexGuard},
 };
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     ops::{Deref, Range},
     sync::{
         Arc,
@@ -42,6 +43,7 @@ pub struct Pages<B: Backend> {
 }
 
 /// Which idle memory is to go back.
+#[derive(Clone)]
 pub struct Excess {
     /// About this many bytes, or all there are.
     pub goal: usize,
@@ -54,6 +56,7 @@ pub struct Excess {
 #[derive(Default)]
 pub struct GrowthState {
     pub mapping_sizes: RefCell<MappingSizes>,
+    pub exchange: Cell<Exchange>,
 }
 
 /// Proof that the calling thread has the growth lock.

@@ -4,6 +4,7 @@ use super::{
     budget::BudgetNode,
     core::Core,
     deferred::MemoryUse,
+    exchange::{Exchange, Side},
     growth::Growth,
     heaps::Locked,
     need::Need,
@@ -14,6 +15,7 @@ use super::{
     reports::{self, Shortfall},
     steal,
     stream::SizePool,
+    vacant::{self, Whose},
     wait::Wait,
 };
 use crate::{
@@ -23,7 +25,7 @@ use crate::{
 use std::{cell::Cell, sync::Arc, time::Duration};
 
 /// Each step makes the request try again if it has found anything. They go from cheap to dear.
-const ORDER: [Step; 15] = {
+const ORDER: [Step; 16] = {
     use Step::*;
     [
         // With no more than the pool's own lock:
@@ -36,6 +38,8 @@ const ORDER: [Step; 15] = {
         // With a wait on the device, where growing would waste memory:
         ThrottleRunAhead,
         StealFromBusyStreams,
+        // With memory calls:
+        ExchangeIdlePages,
         Grow,
         // Under pressure:
         DrainAllCaches,
@@ -64,6 +68,8 @@ enum Step {
     /// Streams may each keep a working set, so that they overlap. But a busy one may also be sitting on all that it
     /// once took over.
     StealFromBusyStreams,
+    /// Growable buffers take the pages of free blocks, and blocks take those of vacant ranges.
+    ExchangeIdlePages,
     Grow,
     DrainAllCaches,
     StealEverything,
@@ -107,6 +113,8 @@ pub trait Goal<B: Backend> {
 
     /// Whether it is an ordinary block, so that making its stream wait for one block can serve it.
     const IS_BLOCK: bool = false;
+
+    const SIDE: Side = Side::Blocks;
 
     /// Meets the need from the free blocks, if it can. Once it `is_pressed`, either size pool will do.
     fn take(
@@ -162,6 +170,9 @@ pub fn serve<B: Backend, G: Goal<B>>(
 ) -> Result<G::Output, Error> {
     // A callback's own requests must not queue behind the request that called it.
     let timeout = options.timeout.filter(|_| !IN_CALLBACKS_OF.get().contains(&core.heaps.id()));
+    // Nor must an admitted task's queue behind those that wait for its memory.
+    let timeout =
+        timeout.filter(|_| !need.request.budget().is_some_and(|it| it.is_within_admission()));
     let wait = timeout.map(|timeout| Wait::new(core, timeout));
     let mut search = Search {
         core,
@@ -343,6 +354,10 @@ impl<'a, B: Backend, G: Goal<B>> Search<'a, B, G> {
             }
             Step::ThrottleRunAhead => self.throttle()?,
             Step::StealFromBusyStreams => self.steal_from_busy()?,
+            Step::ExchangeIdlePages => {
+                self.exchange_idle_pages()?;
+                Progress::None
+            }
             Step::Grow => Progress::Retry,
             Step::DrainAllCaches => {
                 core.heaps.lock().for_each_cache(|cache, blocks| _ = cache.drain(blocks));
@@ -371,7 +386,15 @@ impl<'a, B: Backend, G: Goal<B>> Search<'a, B, G> {
             let free = locked.blocks().streams().free_bytes();
             let held =
                 locked.blocks().load().live.now() + free.in_graph_pools + free.in_reservations;
-            held.saturating_add(self.need.request.size) > ceiling
+            // A growable buffer may have the pages of its own reservation.
+            let own = locked
+                .blocks()
+                .streams()
+                .list(SizePool::Large.list_of(self.need.home.index))
+                .bytes();
+            let own =
+                if G::SIDE == Side::Growables && self.need.home.is_reserving() { own } else { 0 };
+            held.saturating_sub(own).saturating_add(self.need.request.size) > ceiling
         };
         passes_ceiling(&mut locked) && {
             // Other threads may have freed much that they have not reported.
@@ -458,6 +481,38 @@ impl<'a, B: Backend, G: Goal<B>> Search<'a, B, G> {
         Ok(Progress::None)
     }
 
+    /// Returns as many of the other side's idle pages as the request is about to map, if that takes no wait.
+    fn exchange_idle_pages(&self) -> Result<(), Refusal> {
+        let (growth @ Growth { core, lock }, need) = (self.growth(), self.need);
+        let (size, own) = (need.request.size, (need.source.index, &*need.source.queue));
+        if size == 0 || need.pool == SizePool::Small || need.bypasses || !self.pass.may_release {
+            return Ok(());
+        }
+        let (exchange, may_take) = lock.exchange.get().after_need_of(G::SIDE);
+        lock.exchange.set(exchange);
+        let excess = Excess { goal: size, spare: None, keeps: true };
+        // The free end that a range has grown ahead by is not worth moving.
+        let is_mostly_idle = || {
+            let free =
+                core.heaps.lock().blocks().streams().list(SizePool::Large.list_of(own.0)).bytes();
+            free >= core.pages.reserved() / 4 && free > 0
+        };
+        let returned = match G::SIDE {
+            _ if !may_take => 0,
+            Side::Blocks => vacant::return_spare(growth, excess, Whose::IdleVacant)?,
+            Side::Growables
+                if is_mostly_idle() && matches!(core.backend().fence(own.1), Ok(None)) =>
+            {
+                core.pages.return_idle(lock, &core.heaps, own, excess)?
+            }
+            Side::Growables => 0,
+        };
+        if returned > 0 {
+            lock.exchange.set(Exchange::OnlyTo(G::SIDE));
+        }
+        Ok(())
+    }
+
     /// Says whether anything went back.
     fn return_idle(&self) -> Result<bool, Refusal> {
         let Some(Refusal::Short { missing, spare, .. }) =
@@ -465,14 +520,24 @@ impl<'a, B: Backend, G: Goal<B>> Search<'a, B, G> {
         else {
             return Ok(false);
         };
-        let (Growth { core, lock }, source) =
-            (self.growth(), (self.need.source.index, &*self.need.source.queue));
-        let excess = |spare| Excess { goal: *missing, spare, keeps: true };
-        let give_back = |spare| core.pages.return_idle(lock, &core.heaps, source, excess(spare));
+        let (growth @ Growth { core, lock }, Need { source, home, .. }) =
+            (self.growth(), self.need);
         lock.mapping_sizes.borrow_mut().note_pressure();
-        // A spared mapping may be larger than the request needs. And without those pages, a chunk of less than whole
-        // pages may fit.
-        Ok(give_back(spare.clone())? > 0 || (spare.is_some() && give_back(None)? > 0))
+        let excess = |spare| Excess { goal: *missing, spare, keeps: true };
+        let give_back = |heap, spare| {
+            core.pages.return_idle(lock, &core.heaps, (heap, &source.queue), excess(spare))
+        };
+        let ranges = || core.heaps.lock().blocks().arena().chunk_count();
+        let ranges_before = ranges();
+        // Spare pages go first, since they leave no holes. A spared mapping may be larger than the request needs, and without
+        // those pages a chunk of less than whole pages may fit.
+        Ok(vacant::return_spare(growth, excess(spare.clone()), Whose::All)? > 0
+            || ranges() < ranges_before
+            || give_back(source.index, spare.clone())? > 0
+            || (spare.is_some() && give_back(source.index, None)? > 0)
+            || (G::SIDE == Side::Growables
+                && home.is_reserving()
+                && give_back(home.index, None)? > 0))
     }
 
     /// Lets go of the growth lock, and reports what has happened under it.

@@ -41,9 +41,10 @@ pub unsafe fn defer<B: Backend>(
     };
     let blocks = locked.blocks();
     blocks.streams().add_block(home.index);
-    let is_growable = block.tag.is(BlockKind::Huge)
-        && blocks.arena().chunk(block.tag.chunk()).data.mappings.is_some();
-    let (size, live, returns) = (body.size, blocks.load().live.now(), returns || is_growable);
+    let is_growable = blocks.is_growable(block);
+    let returns =
+        if is_growable { !blocks.arena().chunk(block.tag.chunk()).data.is_pooled } else { returns };
+    let (size, live) = (body.size, blocks.load().live.now());
     let number = locked.deferred().begin(size, live);
     let mut pending =
         PendingFree { number, block, size, home: home.index, fences, returns, is_growable };
@@ -105,6 +106,10 @@ unsafe fn free<B: Backend>(core: &Core<B>, pending: &PendingFree<B>, heap: usize
     if !block.tag.is(BlockKind::Huge) {
         // SAFETY: the block is in no queue, so the caller owns it.
         unsafe { locked.blocks().free_uncounted(heap, block, size) };
+    } else if pending.is_growable
+        && (!returns || locked.blocks().arena().chunk(block.tag.chunk()).data.is_detaching)
+    {
+        locked.blocks().chunks().free_growable(block.tag.chunk(), size, heap);
     } else if let Some(memory) = locked.blocks().chunks().detach_huge(block.tag.chunk(), size) {
         if returns {
             drop(locked);

@@ -19,10 +19,13 @@ fn figures<B: Backend>(core: &Core<B>, pool: &mut Snapshot<'_, B>) -> Stats {
         (*pool.blocks.load(), core.pages.reserved(), core.pages.peak_reserved());
     let (quarantined_bytes, lost_bytes) =
         (pool.blocks.quarantined_bytes(), pool.blocks.lost_bytes());
+    let growables = *pool.blocks.growables();
     Stats {
         live_blocks: load.blocks as usize,
         live_bytes: load.live.now(),
         requested_bytes: load.requested.now(),
+        growable_bytes: growables.live.now(),
+        page_rounding_bytes: growables.live.now() - growables.requested.now(),
         reserved_bytes: reserved,
         idle_bytes: reserved
             - load.live.now()
@@ -123,6 +126,12 @@ pub fn out_of_memory<B: Backend>(core: &Core<B>, shortfall: Shortfall) -> OutOfM
         _ if with_idle < requested && with_idle + report.admitted_bytes >= requested => {
             Reason::Admissions
         }
+        // Some rounding there always is. It is the cause only where it is a good part of the live bytes.
+        _ if with_idle + report.page_rounding_bytes >= requested
+            && report.page_rounding_bytes > report.live_bytes / 4 =>
+        {
+            Reason::PageRounding
+        }
         _ if (cause == Shortage::Backend || leaves_free)
             && others > 0
             && with_idle.saturating_add(others) >= requested =>
@@ -188,6 +197,8 @@ fn describe<B: Backend>(
         limit: None,
         budget: None,
         live_bytes: stats.live_bytes,
+        growable_bytes: stats.growable_bytes,
+        page_rounding_bytes: stats.page_rounding_bytes,
         reserved_bytes: stats.reserved_bytes,
         idle_bytes: stats.idle_bytes,
         fenced_bytes: stats.fenced_bytes,

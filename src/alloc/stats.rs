@@ -16,6 +16,10 @@ pub struct Stats {
     pub live_bytes: usize,
     /// What was asked for them, and any red zones.
     pub requested_bytes: usize,
+    /// The part of `live_bytes` that is the pages of [growable](crate::Growable) buffers.
+    pub growable_bytes: usize,
+    /// The part of `growable_bytes` that lies past those buffers' capacities.
+    pub page_rounding_bytes: usize,
     /// What the pool holds from the backend. The limit caps this.
     pub reserved_bytes: usize,
     /// Reserved but not in use.

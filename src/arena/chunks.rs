@@ -185,17 +185,17 @@ impl<S: Store, T> Heap<S, T> {
     }
 
     /// Makes a huge block, and with it its chunk, reach to `end`. Returns what it was and what it is.
+    #[inline]
     pub fn resize_huge(
         &mut self,
         id: S::Id,
         tag: Tag,
         end: usize,
-        requested: Option<usize>,
+        requested: usize,
     ) -> Result<(Body, Body), Corruption> {
-        let (links, old) = self.load_held(id, tag)?;
-        let new =
-            Body { size: end - old.start, requested: requested.unwrap_or(old.requested), ..old };
-        self.cache.save(id, links, new);
+        let (_, old) = self.load_held(id, tag)?;
+        let new = Body { size: end - old.start, requested, ..old };
+        self.cache.save_body(id, new);
         self.chunk_mut(tag.chunk()).len = new.size;
         Ok((old, new))
     }

@@ -24,6 +24,10 @@ pub struct OutOfMemory {
     pub budget: Option<Arc<str>>,
     /// As in [`Stats`](crate::Stats), for the whole pool.
     pub live_bytes: usize,
+    /// The part of `live_bytes` that is the pages of growable buffers.
+    pub growable_bytes: usize,
+    /// The part of `growable_bytes` that lies past those buffers' capacities.
+    pub page_rounding_bytes: usize,
     /// What the whole pool holds from the backend.
     pub reserved_bytes: usize,
     /// Reserved but not in use. It includes `cached_bytes`, and the free blocks of graphs and admissions.
@@ -76,6 +80,8 @@ pub enum Reason {
     Admissions,
     /// There would be enough without other allocators and processes on the device.
     OtherUsers,
+    /// There would be enough if growable buffers did not take whole pages.
+    PageRounding,
 }
 
 impl Reason {
@@ -93,6 +99,9 @@ impl Reason {
             }
             Self::Graphs => "graphs hold the memory: drop some, or capture them in one graph pool",
             Self::Admissions => "admitted tasks hold the memory: wait for them, or admit less",
+            Self::PageRounding => {
+                "growable buffers are rounded up to whole pages: keep fewer and longer ones"
+            }
             Self::OtherUsers => {
                 "other allocators or processes hold the device's memory: trim or limit them"
             }
@@ -145,6 +154,10 @@ impl fmt::Display for OutOfMemory {
         }
         if let Some(free) = self.device_free_bytes {
             write!(f, "; device: {} free", Bytes(free))?;
+        }
+        if self.growable_bytes > 0 {
+            let (pages, rounding) = (Bytes(self.growable_bytes), Bytes(self.page_rounding_bytes));
+            write!(f, "\n  growable buffers: {pages} in pages, of which {rounding} is rounding")?;
         }
         self.holders.iter().try_for_each(|holding| write!(f, "\n  {holding}"))
     }

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     alloc::{
         Account, Allocation, Allocator, BudgetNode, Cap, ChunkId, Config, Core, Handler, Handlers,
-        Hooks, Options, PoolEvent, PoolRef, Request, Site, growable,
+        Hooks, Options, PoolEvent, PoolRef, Request, Site,
     },
     arena::MAX_REQUEST,
     backend::Backend,
@@ -318,39 +318,6 @@ impl<B: Backend> Client<B> {
             || self.searching(|options| allocator.allocate(request, apart, options)),
             Ok,
         )
-    }
-
-    /// An empty block that can grow in place to `most` bytes, and its address.
-    pub fn allocate_growable(
-        &self,
-        most: usize,
-        align: usize,
-        site: Site,
-    ) -> Result<(Allocation<B>, usize), Error> {
-        // It counts for its call site in any pool.
-        let account = Some(&self.account.clone().unwrap_or_default());
-        let request = Request { account, ..Request::new(most.max(1), align, site) };
-        let (mut block, address) =
-            self.searching(|options| self.allocator.allocate_growable(request, options))?;
-        if self.core().is_observed() {
-            let info = BufferInfo { payload: address..address, label: self.label().cloned(), site };
-            // SAFETY: the buffer has no bytes yet, and no zones.
-            unsafe { self.table().add(&mut block, info, false, || None) }?;
-        }
-        Ok((block, address))
-    }
-
-    /// Gives a growable block whose buffer is at `address` room for `size` bytes.
-    pub fn grow(
-        &self,
-        block: &Allocation<B>,
-        address: usize,
-        size: usize,
-        site: Site,
-    ) -> Result<usize, Error> {
-        self.searching(|options| {
-            growable::grow(block, address, self.request(size, 1, site), options)
-        })
     }
 
     /// Gets ready to trim: frees what graphs have let go of, and empties the quarantine.

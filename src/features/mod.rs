@@ -5,6 +5,7 @@ mod checks;
 mod client;
 pub(crate) mod events;
 pub(crate) mod graph_state;
+mod growable;
 mod patterns;
 mod planned;
 mod quarantine;
@@ -14,6 +15,7 @@ mod steps;
 
 pub(crate) use checks::Checks;
 pub(crate) use client::{Client, set_label};
+pub(crate) use growable::GrowableBlock;
 pub(crate) use planned::Plan;
 pub(crate) use side_table::User;
 pub use steps::StepTrace;

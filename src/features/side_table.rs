@@ -137,6 +137,45 @@ impl<B: Backend> SideTable<B> {
         info.inspect(|info| events::allocated(block, info, kind));
     }
 
+    /// Stops watching the red zones of a block whose buffer is about to change its size, after a last look at them. Says
+    /// whether it was watching them. A misuse is reported too.
+    pub fn disarm(&self, block: &Allocation<B>) -> Result<bool, Error> {
+        let armed =
+            self.entries.lock().get_mut(&block.id()).and_then(|Entry { info, armed, .. }| {
+                armed.take().map(|armed| (armed, info.clone()))
+            });
+        let Some((_, info)) = armed.filter(|_| block.core().device().may_release(block.stream()))
+        else {
+            return Ok(false);
+        };
+        // SAFETY: the entry said that the zones were filled.
+        match block.checked(unsafe { Checker::new(block, &info) }.check_zones(self.zone))? {
+            None => Ok(true),
+            Some(misuse) => {
+                self.report(&misuse);
+                Err(Error::Misuse(Box::new(misuse)))
+            }
+        }
+    }
+
+    /// Writes a block's red zones around its buffer's new size, and watches them again if that has worked.
+    ///
+    /// # Safety
+    ///
+    /// The block has room for the zones, and the caller has it exclusively.
+    pub unsafe fn rearm(&self, block: &Allocation<B>) {
+        let payload = self.entries.lock().get(&block.id()).map(|entry| entry.info.payload.clone());
+        let Some(Range { start, end }) = payload else { return };
+        // SAFETY: the zones lie in the block, and no buffer has their bytes.
+        let write = |zone| block.checked(unsafe { fill(block, zone, RED) });
+        if [start - self.zone..start, end..end + self.zone].into_iter().try_for_each(write).is_ok()
+            && let Some(entry) = self.entries.lock().get_mut(&block.id())
+        {
+            // SAFETY: the entry is removed before the block is freed or gives up its stream.
+            entry.armed = Some(unsafe { block.borrow_on(block.home()) });
+        }
+    }
+
     pub fn set_label(&self, block: &Allocation<B>, label: &Arc<str>) {
         let address = self.entries.lock().get_mut(&block.id()).map(|Entry { info, .. }| {
             info.label = Some(Arc::clone(label));
@@ -237,6 +276,10 @@ impl<B: Backend> SideTable<B> {
         // The pool's end will not know of the block's uses.
         let has_ended = block.backend().synchronize().is_ok();
         block.retire(has_ended);
+        self.report(misuse);
+    }
+
+    fn report(&self, misuse: &Misuse) {
         without_unwinding(|| tracing::error!(%misuse, "misuse"));
         without_unwinding(|| (self.on_misuse)(misuse));
     }

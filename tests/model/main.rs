@@ -13,10 +13,10 @@
 //! - The pool does not grow while a free block in the request's pool, small or large, holds it.
 //! - The cache takes exactly the blocks that it should, and serves the latest again with no call.
 //! - It is out of memory only if returning every wholly free mapping would not have helped.
-//! - Nothing is unmapped under a live block, and nothing at all without pressure or a trim.
+//! - Nothing is unmapped under a live block, and without pressure or a trim only what moves to or from a growable buffer.
 //! - `trim` returns all that can be returned, `trim_to` no more than it must, and a free never blocks.
 //! - A limit is refused only if it is below what cannot be returned.
-//! - A growable buffer keeps its address and contents, gains zeros, and holds only the pages in use.
+//! - A growable buffer keeps its address and contents, gains zeros, and holds only the pages of its capacity.
 //! - `free_raw` refuses every bad address, for the right reason.
 //! - The last buffer or clone returns everything, unless device work could not be ordered.
 //!

@@ -1,6 +1,6 @@
 //! What the model says that the pool must look like, and must have answered.
 
-use super::{Model, Subject};
+use super::{Model, Owner, Subject};
 use crate::shadow::{
     input::MAX_REQUEST,
     layout::{Tile, chunks_of, largest_free, tile_around_holes},
@@ -59,6 +59,8 @@ impl<B: Subject> Model<B> {
             let tiles = match Vec::from_iter(taken) {
                 // The pad before a huge block is in no block.
                 huge if huge.len() == 1 && huge[0].kind == BlockKind::Huge => huge,
+                // Spare pages are in no block either.
+                none if none.is_empty() && self.growable_regions.contains_key(&region.born) => none,
                 taken => tile_around_holes(start, region.runs(), taken),
             };
             (region.born, tiles)
@@ -111,6 +113,11 @@ impl<B: Subject> Model<B> {
             };
             block.tile.state != BlockState::Fenced || (is_held() && still_waits())
         });
+        // A range that bypasses the pool, and whose pages the backend fails to take, becomes an ordinary one.
+        for block in walk.iter().flatten().filter(|it| it.kind == BlockKind::Free) {
+            let born = books.regions.range(..=block.start).next_back().unwrap().1.born;
+            assert_ne!(self.growable_regions.remove(&born), Some(true));
+        }
     }
 
     /// Takes in what a request has done on its way, apart from its own block.
@@ -128,7 +135,9 @@ impl<B: Subject> Model<B> {
     pub(super) fn before(&self, ask: Ask) -> Before {
         // The thread's cache is emptied before the memory that small requests use is grown, unless
         // that is theirs alone and the cache has little.
-        let has_much = self.cached_bytes() >= (self.tracker.books().reserved / 4).max(1 << 20);
+        let has_much = self.cached_bytes()
+            >= (self.tracker.books().reserved / 4)
+                .max((16 * self.settings.small_limit).clamp(1 << 20, 16 << 20));
         let empties_cache = !ask.reserves && (ask.is_apart && has_much || !self.keeps_small_apart);
         let as_free = if empties_cache { &[BlockState::Cached][..] } else { &[] };
         let fitted = !ask.bypasses && self.fits(ask, as_free);
@@ -193,10 +202,11 @@ impl<B: Subject> Model<B> {
     pub(super) fn judge_bad_free(&self, address: usize, reason: BadFree) {
         let Some(tile) = self.tiles().find(|tile| tile.span().contains(&address)) else {
             // The pool remembers its last 1024 returns.
+            let was_growable = self.growable_spans.iter().any(|span| span.contains(&address));
             let returned = &self.tracker.books().returned;
             if returned.len() < 1024 && self.freed.contains(&address) {
                 assert_eq!(reason, BadFree::DoubleFree);
-            } else if !returned.iter().any(|span| span.contains(&address)) {
+            } else if !was_growable && !returned.iter().any(|span| span.contains(&address)) {
                 assert_eq!(reason, BadFree::Foreign);
             }
             return;
@@ -234,6 +244,10 @@ impl<B: Subject> Model<B> {
         assert_eq!(stats.live_blocks, live.len());
         assert_eq!(stats.live_bytes, bytes(&live));
         assert_eq!(stats.requested_bytes, requested);
+        let growable = self.taken.values().filter(|it| matches!(it.owner, Owner::Growable(_)));
+        let growable = Vec::from_iter(growable.map(|it| it.tile));
+        let rounding = growable.iter().map(|it| it.size - it.requested).sum();
+        assert_eq!((stats.growable_bytes, stats.page_rounding_bytes), (bytes(&growable), rounding));
         assert_eq!(stats.reserved_bytes, books.reserved);
         assert_eq!(stats.cached_bytes, self.cached_bytes());
         assert_eq!(self.pool.thread_cached_bytes(), self.cached_bytes());

@@ -1,4 +1,4 @@
-//! Growable buffers: each is one huge block that spans the mapped pages of a range of its own.
+//! Growable buffers: each is one huge block that spans the first pages of a range of its own.
 
 use super::{Model, Owner, Subject, Taken};
 use crate::shadow::{
@@ -17,13 +17,19 @@ impl<B: Subject> Model<B> {
         // The largest would use up the addresses that other requests count on.
         let max_len = max_len.min(1024 * page_of(&self.backend));
         let (size, reserved) = (self.whole_pages(0), self.tracker.books().reserved);
+        let (calls, is_pooled) =
+            (self.tracker.books().calls, !self.controls.bypasses(max_len.max(1)));
         let outcome = self.pool.alloc_growable::<u8>(max_len);
+        let births = Vec::from_iter(self.tracker.books().regions.values().map(|it| it.born));
+        let new = births.into_iter().filter(|&born| born > calls);
+        self.growable_regions.extend(new.map(|born| (born, is_pooled || outcome.is_err())));
         self.judge_mapping(size, reserved, outcome.as_ref().err());
         let Ok(buffer) = outcome else { return };
         assert_eq!((buffer.len(), buffer.max_len()), (0, max_len));
 
         let (address, start) = (buffer.address(), buffer.address() - B::HEADER);
         let region = self.tracker.books().regions[&start].born;
+        self.growable_regions.insert(region, is_pooled);
         let (kind, state) = (BlockKind::Huge, BlockState::Live);
         let tile = Tile { start, size, requested: 0, kind, state };
         // Never 0, which is what new elements are.
@@ -37,38 +43,77 @@ impl<B: Subject> Model<B> {
             return;
         };
         let Owner::Growable(mut buffer) = self.disown(address) else { unreachable!() };
-        let (len, reserved) = (len % (buffer.max_len() + 2), self.tracker.books().reserved);
-        let outcome = buffer.resize(len);
-
-        let (size, has_faults) = {
+        let (how, len) = (index / 7 % 4, len % (buffer.max_len() + 2));
+        let (old_len, reserved) = (buffer.len(), self.tracker.books().reserved);
+        let (mapped_before, calls) = {
             let books = self.tracker.books();
-            (books.regions[&old.start].mapped_end(), !books.fired.is_empty())
+            (books.regions[&old.start].mapped_end(), books.memory_calls)
         };
-        let is_refused = outcome.is_err() && len > old.requested;
-        let requested = if is_refused { old.requested } else { len };
-        assert_eq!((buffer.address(), buffer.len()), (address, requested));
-        let kept = requested.min(old.requested);
-        // SAFETY: the buffer is live, and has `requested` bytes.
+        let outcome = match how {
+            0 if len <= old_len => {
+                buffer.truncate(len);
+                Ok(())
+            }
+            1 if len <= old_len => {
+                buffer.truncate(len);
+                buffer.shrink_to_fit()
+            }
+            1 => buffer.reserve(len - old_len),
+            _ => buffer.resize(len),
+        };
+        let (mapped, has_faults, has_called) = {
+            let books = self.tracker.books();
+            (
+                books.regions[&old.start].mapped_end(),
+                !books.fired.is_empty(),
+                books.memory_calls > calls,
+            )
+        };
+        let (is_longer, is_pooled) =
+            (len > old_len, self.growable_regions[&self.taken[&address].region]);
+        let new_len = if is_longer && (outcome.is_err() || how == 1) { old_len } else { len };
+        let requested = match is_longer {
+            true if outcome.is_ok() => len.max(old.requested),
+            false if how != 0 => len,
+            _ => old.requested,
+        };
+        assert_eq!(
+            (buffer.address(), buffer.len(), buffer.capacity()),
+            (address, new_len, requested)
+        );
+        let kept = new_len.min(old_len);
+        // SAFETY: the buffer is live, and has `new_len` bytes.
         unsafe {
             B::assert_filled(address, kept, mark);
-            B::assert_filled(address + kept, requested - kept, 0);
+            B::assert_filled(address + kept, new_len - kept, 0);
         }
         B::mark(&mut buffer, mark);
-        let max_len = buffer.max_len();
+        let (max_len, size, needed) =
+            (buffer.max_len(), self.walked(address).size, self.whole_pages(requested));
         let block = self.taken.get_mut(&address).unwrap();
         (block.owner, block.tile) = (Owner::Growable(buffer), Tile { size, requested, ..old });
+        assert!(
+            size == needed || (size == old.size && size > needed),
+            "{size} bytes for {requested}"
+        );
 
-        let needed = self.whole_pages(len);
         if len > max_len {
             assert!(matches!(outcome, Err(Error::OutOfBounds { .. })));
-            assert_eq!(size, old.size);
-        } else if len > old.requested {
-            self.judge_mapping(needed.saturating_sub(old.size), reserved, outcome.as_ref().err());
-            let expected = if is_refused { old.size } else { needed.max(old.size) };
-            assert!(size == expected || (is_refused && has_faults), "{size} is not {expected}");
+        } else if is_longer {
+            let more = self.whole_pages(len).saturating_sub(old.size);
+            assert!(
+                old.size + more > mapped_before || outcome.is_ok(),
+                "spare pages were not used"
+            );
+            self.judge_mapping(more, reserved, outcome.as_ref().err());
         } else {
             assert_eq!(outcome.is_err(), has_faults, "{outcome:?}");
-            assert!(size == needed || has_faults, "{size} bytes are kept for {len}");
+            assert!(how == 0 || size == needed || has_faults, "{size} bytes are kept for {len}");
+            match how {
+                0 => assert!(!has_called),
+                1 => assert!(!(has_called && is_pooled)),
+                _ => assert!(mapped == size || has_faults, "{mapped} bytes are mapped for {len}"),
+            }
         }
     }
 
@@ -85,6 +130,8 @@ impl<B: Subject> Model<B> {
             self.update_cached();
         }
         self.update_fenced(self.may_unmap);
+        // With room to grow, it may still take the pages of free blocks.
+        self.may_unmap |= more > 0;
         match error {
             None => {}
             Some(Error::OutOfMemory(report)) => assert!(

@@ -45,11 +45,15 @@ struct Model<B: Subject> {
     controls: Controls,
     /// The `born` of the regions that were taken for small requests alone.
     small_regions: BTreeSet<u64>,
+    /// The `born` of the regions that were taken for growable buffers, and whether each stays in the pool.
+    growable_regions: BTreeMap<u64, bool>,
     /// Whether small requests have regions of their own, which ends once something is reserved.
     keeps_small_apart: bool,
     /// The blocks that are not free, by payload address.
     taken: BTreeMap<usize, Taken<B>>,
     freed: Vec<usize>,
+    /// The bytes of the growable blocks that have been freed.
+    growable_spans: Vec<std::ops::Range<usize>>,
     last_freed_size: usize,
     is_stalled: bool,
     /// The present operation is a trim, or is short of memory.
@@ -73,9 +77,11 @@ pub fn run<B: Subject>(growth: Growth, bytes: &[u8]) {
         settings,
         controls: settings.controls,
         small_regions: BTreeSet::new(),
+        growable_regions: BTreeMap::new(),
         keeps_small_apart: settings.separates_small,
         taken: BTreeMap::new(),
         freed: Vec::new(),
+        growable_spans: Vec::new(),
         last_freed_size: 0,
         is_stalled: false,
         may_unmap: false,
@@ -241,8 +247,12 @@ impl<B: Subject> Model<B> {
     /// Takes a block from its owner, and checks its contents.
     fn disown(&mut self, address: usize) -> Owner<B> {
         let block = self.taken.get_mut(&address).unwrap();
+        let len = match &block.owner {
+            Owner::Growable(buffer) => buffer.len(),
+            _ => block.tile.requested,
+        };
         // SAFETY: the block has an owner until the next line, and was filled when it was allocated.
-        unsafe { B::assert_filled(address, block.tile.requested, block.mark) };
+        unsafe { B::assert_filled(address, len, block.mark) };
         std::mem::replace(&mut block.owner, Owner::Nobody)
     }
 
@@ -265,11 +275,16 @@ impl<B: Subject> Model<B> {
         // An empty one has no bytes by which its address could be known again.
         self.freed.extend((tile.size > 0).then_some(address));
         self.last_freed_size = tile.requested;
+        self.growable_spans.extend(is_growable.then(|| tile.span()));
 
         let has_room = self.cached_bytes() + tile.size <= self.settings.thread_cache;
-        let returns = is_growable
-            || self.controls.bypasses(tile.requested)
-            || tile.requested >= self.settings.huge_threshold;
+        let returns = match is_growable {
+            true => !self.growable_regions[&self.taken[&address].region],
+            false => {
+                self.controls.bypasses(tile.requested)
+                    || tile.requested >= self.settings.huge_threshold
+            }
+        };
         let block = self.taken.get_mut(&address).unwrap();
         match (block.tile.kind, block.tile.state) {
             (_, BlockState::Quarantined) => {}

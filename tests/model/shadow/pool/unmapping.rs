@@ -1,6 +1,6 @@
 //! Which memory an operation may give back to the backend.
 
-use super::{Model, Subject, expect::RECLAIMABLE};
+use super::{Model, Subject, Taken, expect::RECLAIMABLE};
 use crate::shadow::spy::overlap;
 use device_buddy::BlockKind;
 use std::ops::Range;
@@ -10,7 +10,7 @@ pub struct Snapshot {
     returns: usize,
     /// The addresses and the requested sizes of the live blocks.
     live: Vec<(usize, usize)>,
-    /// The regions that hold one block each, and go back with it.
+    /// The regions that hold one block each, and go back with it, and those whose spare pages any request may take.
     lone_regions: Vec<Range<usize>>,
 }
 
@@ -20,9 +20,10 @@ impl<B: Subject> Model<B> {
         let books = self.tracker.books();
         let live = self.taken.iter().filter(|(_, it)| !RECLAIMABLE.contains(&it.tile.state));
         let lone = books.regions.iter().filter(|(_, region)| {
-            self.taken
-                .values()
-                .any(|it| it.region == region.born && it.tile.kind == BlockKind::Huge)
+            let is_its_block =
+                |it: &Taken<B>| it.region == region.born && it.tile.kind == BlockKind::Huge;
+            self.growable_regions.contains_key(&region.born)
+                || self.taken.values().any(is_its_block)
         });
         Snapshot {
             returns: books.returned.len(),

@@ -25,7 +25,7 @@ pub struct Before {
     /// Growth or device-side waits could serve the request.
     could_avoid_blocking: bool,
     returns: usize,
-    /// There was room to grow, and no huge block was on its way back.
+    /// There was room to grow, no huge block was on its way back, and no range was vacant.
     must_keep_all: bool,
 }
 
@@ -67,8 +67,15 @@ impl Model {
 
     fn fits_in_freed_memory(&self, ask: Ask) -> bool {
         self.fits_among(ask, |block| {
-            !matches!(block.state, BlockState::Live | BlockState::Unmapped)
+            !(matches!(block.state, BlockState::Live | BlockState::Unmapped)
+                || block.kind == BlockKind::Huge && self.is_in_growable_region(block.start))
         })
+    }
+
+    fn is_in_growable_region(&self, address: usize) -> bool {
+        let books = self.tracker.books();
+        let region = books.regions.range(..=address).next_back();
+        region.is_some_and(|(_, region)| self.growable_regions.contains(&region.born))
     }
 
     fn can_grow(&self, ask: Ask, kept: usize) -> bool {
@@ -95,7 +102,10 @@ impl Model {
         // Huge blocks that pile up behind a slow device are waited for, or the pool would grow without bound.
         let could_avoid_blocking = !(ask.is_alone && self.has_fenced_huge_block())
             && (self.can_grow(ask, reserved) || (!ask.bypasses && self.fits_in_freed_memory(ask)));
-        let must_keep_all = self.can_grow(ask, reserved) && !self.has_fenced_huge_block();
+        let bases = Vec::from_iter(self.tracker.books().regions.keys().copied());
+        let has_vacant_range = bases.into_iter().any(|base| self.is_in_growable_region(base));
+        let must_keep_all =
+            self.can_grow(ask, reserved) && !has_vacant_range && !self.has_fenced_huge_block();
         let returns = self.tracker.books().returned.len();
         Before { takes, host_waits, could_reuse, could_avoid_blocking, returns, must_keep_all }
     }

@@ -33,6 +33,8 @@ struct Thread {
 }
 
 struct Model {
+    /// The `born` of the regions that were taken for growable buffers.
+    growable_regions: Vec<u64>,
     /// The handles, by stream. One is always left, until the end.
     handles: BTreeMap<usize, Handle>,
     /// The live buffers, by address.
@@ -63,8 +65,15 @@ pub fn run(growth: Growth, bytes: &[u8]) {
     backend.device().reports_idle = !hides_idle;
     (0..SHARED_STREAMS).for_each(|_| _ = backend.device().add_queue());
     let handles = BTreeMap::from([(0, builder.build().unwrap())]);
-    let mut model =
-        Model { handles, live: BTreeMap::new(), threads: Vec::new(), backend, tracker, settings };
+    let mut model = Model {
+        growable_regions: Vec::new(),
+        handles,
+        live: BTreeMap::new(),
+        threads: Vec::new(),
+        backend,
+        tracker,
+        settings,
+    };
     model.threads = (0..THREADS).map(|_| model.new_thread()).collect();
     OWN_QUEUE.set(model.threads[0].queue);
 
@@ -255,11 +264,23 @@ impl Model {
     /// The backend notes any page that goes back before the work on it has been seen to end.
     fn use_growable(&mut self, caller: Caller, lens: [usize; 3], user: usize) {
         let home = self.queue_of(caller);
-        let Ok(mut buffer) = self.call(caller, |pool| pool.alloc_growable::<u8>(8 * PAGE)) else {
+        let calls = self.tracker.books().calls;
+        let outcome = self.call(caller, |pool| pool.alloc_growable::<u8>(8 * PAGE));
+        let births = Vec::from_iter(self.tracker.books().regions.values().map(|it| it.born));
+        self.growable_regions.extend(births.into_iter().filter(|&born| born > calls));
+        let Ok(mut buffer) = outcome else {
             return assert_ne!(self.tracker.books().fired, []);
         };
         for len in lens {
-            match buffer.resize(len) {
+            // Every other shrink leaves spare pages, which another stream may still be using.
+            let outcome = match len < buffer.len() && (len + user).is_multiple_of(2) {
+                true => {
+                    buffer.truncate(len);
+                    buffer.shrink_to_fit()
+                }
+                false => buffer.resize(len),
+            };
+            match outcome {
                 Ok(()) | Err(Error::OutOfMemory(_)) => {}
                 Err(Error::Backend(error)) => assert!(self.tracker.books().fired.contains(&error)),
                 Err(error) => panic!("{error}"),

@@ -1,0 +1,72 @@
+//! The pages of growable buffers' ranges that no block has.
+//!
+//! A range is mapped from its start. Its block has the first pages, and the rest are **spare**: idle memory that the block
+//! can grow into with no backend call, and that the pool can take away. A range whose buffer is gone is **vacant**. All its
+//! pages are spare, and the next growable buffer of its size takes it over.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
+
+/// A range that may have spare pages. Those to take pages from first sort first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Listed {
+    pub has_block: bool,
+    pub chunk: Reverse<usize>,
+}
+
+#[derive(Default)]
+pub struct SparePages {
+    /// The stream heap whose stream follows all work on each range's spare pages. A range with a block may have
+    /// grown into them since it was listed.
+    heaps: BTreeMap<Listed, usize>,
+    /// The size, the stream heap and the chunk of each vacant range.
+    vacant: BTreeSet<(usize, usize, usize)>,
+}
+
+fn key(chunk: usize, has_block: bool) -> Listed {
+    Listed { has_block, chunk: Reverse(chunk) }
+}
+
+impl SparePages {
+    /// Notes that a range with a block of stream heap `heap` has spare pages.
+    pub fn list(&mut self, chunk: usize, heap: usize) {
+        self.heaps.insert(key(chunk, true), heap);
+    }
+
+    pub fn unlist(&mut self, chunk: usize) {
+        self.heaps.remove(&key(chunk, true));
+    }
+
+    pub fn add_vacant(&mut self, chunk: usize, size: usize, heap: usize) {
+        self.unlist(chunk);
+        self.heaps.insert(key(chunk, false), heap);
+        self.vacant.insert((size, heap, chunk));
+    }
+
+    /// Gives the stream heap of a range, if that was vacant.
+    pub fn remove_vacant(&mut self, chunk: usize, size: usize) -> Option<usize> {
+        self.heaps
+            .remove(&key(chunk, false))
+            .inspect(|&heap| _ = self.vacant.remove(&(size, heap, chunk)))
+    }
+
+    /// The stream heap and the chunk of the first vacant range of `size`, among the heaps from `heap` on. Always taking
+    /// the first gives a workload that repeats the same ranges, with the pages that it needs.
+    pub fn first_vacant(&self, size: usize, heap: usize) -> Option<(usize, usize)> {
+        let &(_, heap, chunk) =
+            self.vacant.range((size, heap, 0)..=(size, usize::MAX, usize::MAX)).next()?;
+        Some((heap, chunk))
+    }
+
+    pub fn has_vacant(&self) -> bool {
+        !self.vacant.is_empty()
+    }
+
+    /// The first listed range after `previous`, with its stream heap.
+    pub fn next(&self, previous: Option<Listed>) -> Option<(Listed, usize)> {
+        let mut later = previous.map_or(self.heaps.range(..), |from| self.heaps.range(from..));
+        later.find(|(listed, _)| Some(**listed) != previous).map(|(&listed, &heap)| (listed, heap))
+    }
+}

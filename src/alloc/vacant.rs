@@ -1,0 +1,137 @@
+//! Taking spare pages out of growable buffers' ranges, and vacant ranges from other streams.
+
+use super::{growth::Growth, pages::Excess, recycle::PROBES, stream::Stream};
+use crate::backend::{Backend, BackendError};
+use std::{collections::BTreeMap, sync::Arc};
+
+/// Whose spare pages go back.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Whose {
+    /// Those of vacant ranges whose streams have no work pending.
+    IdleVacant,
+    /// Those of any range. It blocks until their streams are done with them.
+    All,
+}
+
+/// Returns spare pages, and then the ranges that are left empty. Says how many bytes went back.
+pub fn return_spare<B: Backend>(
+    growth: &Growth<'_, B>,
+    Excess { goal, spare, keeps }: Excess,
+    whose: Whose,
+) -> Result<usize, BackendError> {
+    let (core, mut by_stream) = (growth.core, BTreeMap::new());
+    let (mut locked, mut previous, mut total) = (core.heaps.lock(), None, 0);
+    while total < goal
+        && let Some((listed, heap)) = locked.blocks().chunk_state().spare_pages().next(previous)
+        && (whose == Whose::All || !listed.has_block)
+    {
+        previous = Some(listed);
+        if spare.as_ref().is_some_and(|spare| spare.chunk == listed.chunk.0) {
+            continue;
+        }
+        let stream = Arc::clone(locked.blocks().streams().stream(heap));
+        let memory = locked.blocks().chunks().detach_spare(listed.chunk.0, goal - total);
+        total += memory.bytes();
+        by_stream.entry(heap).or_insert((stream, Vec::new())).1.push(memory);
+    }
+    drop(locked);
+
+    let mut outcome = Ok(());
+    for (stream, detached) in by_stream.into_values() {
+        let is_done = match whose {
+            _ if outcome.is_err() => Ok(false),
+            _ if detached.iter().all(|it| it.spans.is_empty()) => Ok(true),
+            Whose::IdleVacant => core.backend().fence(&stream.queue).map(|it| it.is_none()),
+            Whose::All => core.device().drain(&stream.queue).map(|()| true),
+        };
+        if let Err(error) = &is_done
+            && *error != BackendError::Capturing
+        {
+            outcome = Err(error.clone());
+        }
+        for mut memory in detached {
+            let may_go = is_done == Ok(true) && outcome.is_ok();
+            if may_go {
+                // SAFETY: the stream followed all work on these pages when they were detached, and has ended that.
+                outcome = unsafe { core.pages.release_spans(&mut memory, keeps) };
+            }
+            total -= memory.bytes();
+            let chunk = memory.chunk;
+            core.heaps.lock().blocks().chunks().end_detaching_spare(memory);
+            if may_go && outcome.is_ok() {
+                outcome = release_if_empty(growth, chunk);
+            }
+        }
+    }
+    outcome.map(|()| total)
+}
+
+/// Returns the spare pages of a growable block of stream `home`, which the caller keeps.
+pub fn return_own_spare<B: Backend>(
+    Growth { core, .. }: &Growth<'_, B>,
+    chunk: usize,
+    home: &Stream<B>,
+) -> Result<(), BackendError> {
+    let mut memory = core.heaps.lock().blocks().chunks().detach_spare(chunk, usize::MAX);
+    let drained = if memory.spans.is_empty() { Ok(()) } else { core.device().drain(&home.queue) };
+    // SAFETY: the home stream followed all work on these pages, and has been drained.
+    let outcome = drained.and_then(|()| unsafe { core.pages.release_spans(&mut memory, false) });
+    core.heaps.lock().blocks().chunks().end_detaching_spare(memory);
+    outcome
+}
+
+/// Gives the addresses of a vacant range back, if it has no pages.
+pub fn release_if_empty<B: Backend>(
+    Growth { core, .. }: &Growth<'_, B>,
+    chunk: usize,
+) -> Result<(), BackendError> {
+    let mut locked = core.heaps.lock();
+    let is_empty = locked.blocks().arena().chunk(chunk).data.mapped_bytes() == 0;
+    let Some(vacant) = is_empty.then(|| locked.blocks().chunks().take_vacant(chunk)).flatten()
+    else {
+        return Ok(());
+    };
+    drop(locked);
+    // SAFETY: nothing of the range is mapped, and nobody can take it over any more.
+    let outcome = unsafe { core.pages.release_range_if_empty(&core.heaps, chunk) };
+    let mut locked = core.heaps.lock();
+    if outcome.is_err() {
+        locked.blocks().chunks().vacate(chunk, vacant.heap());
+    }
+    locked.blocks().chunks().let_go(vacant);
+    outcome
+}
+
+/// Makes a vacant range of `size` the destination's, if it has none and a stream with no pending work has one.
+pub fn steal<B: Backend>(
+    Growth { core, .. }: &Growth<'_, B>,
+    size: usize,
+    destination: &Stream<B>,
+) {
+    let first =
+        |from| core.heaps.lock().blocks().chunk_state().spare_pages().first_vacant(size, from);
+    if first(destination.index).is_some_and(|(heap, _)| heap == destination.index) {
+        return;
+    }
+    let mut from = 0;
+    for _ in 0..PROBES {
+        let mut locked = core.heaps.lock();
+        let Some((heap, chunk)) =
+            locked.blocks().chunk_state().spare_pages().first_vacant(size, from)
+        else {
+            return;
+        };
+        // It leaves the index before the fence is made, so that its own stream cannot use it again meanwhile.
+        let vacant = locked.blocks().chunks().take_vacant(chunk).expect("it is listed");
+        let source = Arc::clone(locked.blocks().streams().stream(heap));
+        drop(locked);
+        let is_done = matches!(core.backend().fence(&source.queue), Ok(None));
+        let mut locked = core.heaps.lock();
+        locked.blocks().chunks().vacate(chunk, if is_done { destination.index } else { heap });
+        locked.blocks().chunks().let_go(vacant);
+        if is_done {
+            return;
+        }
+        from = heap + 1;
+    }
+}
