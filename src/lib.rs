@@ -64,8 +64,8 @@ pub use error::{
 };
 pub use features::StepTrace;
 pub use pool::{
-    Admission, Budget, Fences, GraphHeap, GraphPoolState, Growth, Limit, NamedStream, Pool,
-    PoolBuilder, Restored, StepStats, Steps, StreamView, ThreadCapture,
+    Admission, Budget, Contents, Fences, GraphHeap, GraphPoolState, Growth, Limit, NamedStream,
+    Pool, PoolBuilder, Restored, StepStats, Steps, StreamView, ThreadCapture,
 };
 
 impl<B: backend::Backend> Pool<B> {

@@ -3,12 +3,13 @@
 use super::{
     allocator::Allocator,
     budget::{BudgetNode, BudgetUsage},
+    chunks::{Excess, Least},
     config::{Cap, ThreadSettings},
     core::Core,
     growth::Growth,
-    pages::Excess,
-    reports, steal,
+    recycle, reports, steal,
     stream::Stream,
+    stream_heaps::UNUSED,
     vacant::{self, Whose},
 };
 use crate::{
@@ -116,12 +117,13 @@ pub fn trim_to<B: Backend>(allocator: &Allocator<B>, target: usize) -> Result<us
     while_trimming(allocator, |growth, stream| trim(growth, stream, target))
 }
 
-fn trim<B: Backend>(
+pub(super) fn trim<B: Backend>(
     growth: &Growth<'_, B>,
     stream: &Stream<B>,
     target: usize,
 ) -> Result<usize, Error> {
     let core = growth.core;
+    core.check_awake()?;
     let excess = || core.pages.reserved().saturating_sub(target);
     if target > 0 && excess() == 0 {
         return Ok(0);
@@ -133,13 +135,52 @@ fn trim<B: Backend>(
         goal: if target == 0 { usize::MAX } else { excess() },
         spare: None,
         keeps: false,
+        least: Least::Priced,
     };
     let of_blocks =
         core.pages.return_idle(&growth.lock, &core.heaps, (stream.index, &stream.queue), goal())?;
     Ok(of_blocks + vacant::return_spare(growth, goal(), Whose::All)?)
 }
 
-fn while_trimming<B: Backend, T>(
+/// A value that differs from the last call's if blocks have been allocated or freed since.
+pub fn activity<B: Backend>(core: &Core<B>) -> impl PartialEq + Copy + use<B> {
+    let mut locked = core.heaps.lock();
+    locked.for_each_cache(|_, _| ());
+    locked.blocks().activity()
+}
+
+/// Returns the idle memory of the streams that have no work pending, and says whether that was all of them. It makes no stream
+/// wait, since any stream's own thread may be about to capture it.
+pub fn return_idle_pages<B: Backend>(core: &Core<B>) -> Result<bool, Error> {
+    let work = || {
+        let (growth, home) = (Growth::lock(core), core.backend().home_stream());
+        core.check_alive()?;
+        core.backend().may_release(&home)?.then_some(()).ok_or(BackendError::Capturing)?;
+        core.heaps.lock().for_each_cache(|cache, blocks| _ = cache.drain(blocks));
+        recycle::free_passed(&growth, true);
+        let all = || Excess { goal: usize::MAX, spare: None, keeps: false, least: Least::Priced };
+        let sources = core.heaps.lock().blocks().streams().richest_sources(usize::MAX);
+        let mut is_done = core.heaps.lock().deferred().bytes() == 0;
+        for (heap, queue) in
+            sources.iter().map(|it| (it.index, &*it.queue)).chain([(UNUSED, &home)])
+        {
+            match core.backend().fence(queue)? {
+                None => {
+                    _ = core.pages.return_idle(&growth.lock, &core.heaps, (heap, queue), all())?
+                }
+                Some(_) => is_done = false,
+            }
+        }
+        if is_done {
+            vacant::return_spare(&growth, all(), Whose::All)?;
+        }
+        steal::forget_spent_streams(&growth);
+        Ok(is_done)
+    };
+    core.finish(work())
+}
+
+pub(super) fn while_trimming<B: Backend, T>(
     allocator: &Allocator<B>,
     work: impl FnOnce(&Growth<'_, B>, &Stream<B>) -> Result<T, Error>,
 ) -> Result<T, Error> {

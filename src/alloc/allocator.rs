@@ -69,6 +69,9 @@ impl<B: Backend> Allocator<B> {
         open: impl FnOnce() -> Result<B::Stream, Error>,
         work: impl FnOnce(&Self) -> Result<T, Error>,
     ) -> Result<T, Error> {
+        if self.stream().reserves_for(id) {
+            return work(self);
+        }
         let Some(stream) = self.pool.local().and_then(|local| local.own().named_stream(id)) else {
             return work(&self.name(id, open)?);
         };
@@ -269,7 +272,7 @@ impl<B: Backend> Allocator<B> {
         }
         let admitted = home;
         let take_reserved = |locked: &mut Locked<'_, B>| {
-            let own_list = (admitted.is_reserving() && core.loss().is_none())
+            let own_list = (admitted.is_reserving() && core.check_alive().is_ok())
                 .then(|| SizePool::Large.list_of(admitted.index))?;
             locked.allocate_from([own_list], admitted.index, request, apart).ok()?
         };
@@ -400,8 +403,12 @@ impl<B: Backend> Allocator<B> {
         let size = (StoreOf::<B>::HEADER + most.overhead).next_multiple_of(ranges.page);
         let bypasses = self.pool.config().isolates || most.size >= self.pool.bypass_from();
         self.on_base(|stream| {
-            let need =
-                Need { bypasses, ..Need::plain(stream, Request { size, overhead: 0, ..most }) };
+            let home = if self.stream().is_reserving() { self.stream() } else { stream };
+            let need = Need {
+                bypasses,
+                home,
+                ..Need::plain(stream, Request { size, overhead: 0, ..most })
+            };
             let taken =
                 reclaim::serve(&self.pool, &goals::NewGrowable { most, ranges }, &need, options)?;
             let used_end = taken.fresh_from;

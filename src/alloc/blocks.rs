@@ -2,7 +2,7 @@
 
 use super::{
     chunks::{ArenaOf, ChunkId, ChunkState, Chunks},
-    config::{HandleOf, IdOf, StoreOf},
+    config::{Config, HandleOf, IdOf, StoreOf},
     placement::{self, Placement},
     request::Request,
     stats::Load,
@@ -28,6 +28,8 @@ pub struct Blocks<B: Backend> {
     /// It lacks what threads have not flushed yet.
     load: Load,
     growables: Load,
+    /// How often a thread has added any change to the load.
+    flushes: u64,
     /// The blocks that checked mode keeps, and the dropped ones that graphs keep.
     quarantined_bytes: usize,
     graph_bytes: usize,
@@ -36,18 +38,21 @@ pub struct Blocks<B: Backend> {
 }
 
 impl<B: Backend> Blocks<B> {
-    pub fn new(alignment: usize) -> Self {
+    pub fn new(config: &Config) -> Self {
         // SAFETY: the arena gets only this backend's memory, which leaves the arena before it is
         // returned. Its handles are those of blocks that are not free, each freed once.
         let store = unsafe { B::Memory::store() };
+        let mut arena = Heap::new(store, config.backend.alignment);
+        arena.leave_gaps(config.largest_gap);
         Self {
-            arena: Heap::new(store, alignment),
+            arena,
             streams: StreamHeaps::new(),
             chunks: ChunkState::default(),
             references: 0,
             cut_blocks: [0; 2],
             load: Load::default(),
             growables: Load::default(),
+            flushes: 0,
             quarantined_bytes: 0,
             graph_bytes: 0,
             lost_bytes: 0,
@@ -84,7 +89,13 @@ impl<B: Backend> Blocks<B> {
 
     #[inline(always)]
     pub fn add_load(&mut self, later: Load) {
+        self.flushes += u64::from(later.live.changes() != (0, 0));
         self.load.append(later);
+    }
+
+    /// Changes with nearly every allocation and free that has been flushed.
+    pub fn activity(&self) -> (u64, u32, usize) {
+        (self.flushes, self.arena.generation(), self.load.live.now())
     }
 
     pub fn reset_peaks(&mut self) {
@@ -281,6 +292,19 @@ impl<B: Backend> Blocks<B> {
     /// Whether one free block of the heap's large pool holds `size` bytes.
     pub fn can_hold(&mut self, heap: usize, size: usize) -> bool {
         self.arena.can_hold(self.streams.list_mut(SizePool::Large.list_of(heap)), size)
+    }
+
+    /// The gap that a range of the large pool has to grow by too, so that `heap` can serve a request of `size`.
+    pub fn required_gap(&self, heap: usize, size: usize) -> usize {
+        self.arena.required_gap(
+            self.streams.list(SizePool::Large.list_of(heap)),
+            self.arena.block_size(size),
+        )
+    }
+
+    /// Sets whether a free end that has no room for a gap counts as too small.
+    pub fn require_gaps(&mut self, are_required: bool) {
+        self.arena.require_gaps(are_required);
     }
 
     /// Where a range should grow, so that `heap` can serve `request`.

@@ -107,6 +107,28 @@ impl<B: Backend> Detached<B> {
     }
 }
 
+/// Which idle memory is to go back.
+#[derive(Clone)]
+pub struct Excess {
+    /// About this many bytes, or all there are.
+    pub goal: usize,
+    pub spare: Option<Spare>,
+    /// Whether a request is about to map as much, so that a `PageMover` should keep the memory.
+    pub keeps: bool,
+    pub least: Least,
+}
+
+/// The least free block in the middle of a range that is looked at.
+#[derive(Clone, Copy)]
+pub enum Least {
+    /// One that is worth one more hole.
+    Priced,
+    /// One that also has two pages, and so surely a whole one.
+    PricedTwoPages,
+    TwoPages,
+    Page,
+}
+
 /// What the pool knows of its chunks beyond the arena.
 #[derive(Default)]
 pub struct ChunkState {
@@ -230,15 +252,15 @@ impl<'a, B: Backend> Chunks<'a, B> {
         self.attach(memory.chunk, &memory.spans, heap, false);
     }
 
-    /// Takes about `goal` of a stream heap's free bytes out of the arena, or all there are, apart from `spare`.
-    /// No block of less than `page` bytes can hold a mapping.
-    pub fn detach_idle(
-        &mut self,
-        heap: usize,
-        goal: usize,
-        spare: Option<Spare>,
-        page: usize,
-    ) -> Vec<Detached<B>> {
+    /// Takes a stream heap's free bytes out of the arena. No block of less than `page` bytes can hold a mapping.
+    pub fn detach_idle(&mut self, heap: usize, excess: &Excess, page: usize) -> Vec<Detached<B>> {
+        let &Excess { goal, ref spare, least, .. } = excess;
+        let least = |holes| match least {
+            Least::Priced => page.max(least_for_hole(holes)),
+            Least::PricedTwoPages => page.saturating_mul(2).max(least_for_hole(holes)),
+            Least::TwoPages => page.saturating_mul(2),
+            Least::Page => page,
+        };
         let without_spare = |mut free: FreeSpan<IdOf<B>>| {
             if let Some(Spare { window, .. }) =
                 spare.as_ref().filter(|spare| spare.chunk == free.chunk)
@@ -273,8 +295,7 @@ impl<'a, B: Backend> Chunks<'a, B> {
         let (arena, mut inner) = (&*self.arena, Vec::new());
         for list in SizePool::BOTH.map(|pool| self.streams.list(pool.list_of(heap))) {
             let mut found = total;
-            let least = page.max(least_for_hole(arena.holes()));
-            for free in arena.free_spans(list, least).map(without_spare) {
+            for free in arena.free_spans(list, least(arena.holes())).map(without_spare) {
                 if found >= goal {
                     break;
                 }
@@ -294,7 +315,7 @@ impl<'a, B: Backend> Chunks<'a, B> {
         }
         for free in inner {
             if total < goal
-                && free.span.len() >= least_for_hole(self.arena.holes())
+                && free.span.len() >= least(self.arena.holes())
                 && let Some(memory) = self.detach(heap, free, goal - total)
             {
                 total += memory.bytes();

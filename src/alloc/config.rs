@@ -5,6 +5,7 @@ use crate::{
     backend::{Backend, Properties, Ranges, StoreChoice},
     block::{Handle, Store},
 };
+use std::time::Duration;
 
 /// The descriptor store of a backend's memory.
 pub type StoreOf<B> = <<B as Backend>::Memory as StoreChoice>::Store;
@@ -32,8 +33,12 @@ pub struct Config {
     pub small_limit: usize,
     /// Whether small requests start out with memory of their own.
     pub separates_small: bool,
+    /// The largest gap that small blocks leave after large ones, or 0.
+    pub largest_gap: usize,
     /// Whether every block is an allocation of its own.
     pub isolates: bool,
+    /// How long the pool has to be quiet before its free pages go back unasked.
+    pub idle_time: Option<Duration>,
     pub per_thread: ThreadSettings,
 }
 

@@ -2,7 +2,7 @@
 
 use super::{
     budget::BudgetNode,
-    config::{Cap, Config},
+    config::{Cap, Config, has_slab},
     device::Device,
     heaps::{Heaps, Locked},
     observer::{Observer, PoolEvent},
@@ -164,7 +164,7 @@ impl<B: Backend> Core<B> {
         if matches!(error, BackendError::Lost { .. }) {
             let mut locked = self.heaps.lock();
             if self.loss.set(error.clone()).is_ok() {
-                locked.mark_lost();
+                locked.set_halted(true);
                 drop(locked);
                 without_unwinding(|| tracing::error!(%error, "poisoned"));
             }
@@ -181,8 +181,25 @@ impl<B: Backend> Core<B> {
         self.loss.get()
     }
 
-    pub fn check_alive(&self) -> Result<(), Error> {
+    pub fn check_not_lost(&self) -> Result<(), Error> {
         self.loss().map_or(Ok(()), |error| Err(Error::Poisoned(error.clone())))
+    }
+
+    /// Fails unless the pool's buffers have their memory.
+    #[inline(always)]
+    pub fn check_awake(&self) -> Result<(), Error> {
+        if has_slab::<B>() && self.device().is_asleep() { Err(Error::Asleep) } else { Ok(()) }
+    }
+
+    /// Fails unless the pool can serve requests.
+    pub fn check_alive(&self) -> Result<(), Error> {
+        self.check_not_lost().and_then(|()| self.check_awake())
+    }
+
+    pub(super) fn set_asleep(&self, is_asleep: bool) {
+        self.device().set_asleep(is_asleep);
+        let mut locked = self.heaps.lock();
+        locked.set_halted(is_asleep || self.loss().is_some());
     }
 
     /// Notes that the last `Pool` value has gone.

@@ -9,7 +9,7 @@ use std::{
     ops::Range,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
 };
 
@@ -19,6 +19,7 @@ pub struct Device<B> {
     /// Chunks come from `allocate_exact`.
     is_exact: bool,
     may_move: bool,
+    is_asleep: AtomicBool,
     observer: Option<Arc<dyn Observer>>,
 }
 
@@ -30,7 +31,14 @@ impl<B: Backend> Device<B> {
         let is_exact = config.isolates && config.backend.has_exact_sizes;
         let may_move =
             !config.backend.is_zeroed && config.backend.ranges.is_some_and(|it| it.piece.is_some());
-        Self { backend, calls: AtomicU64::new(0), is_exact, may_move, observer }
+        Self {
+            backend,
+            calls: AtomicU64::new(0),
+            is_exact,
+            may_move,
+            is_asleep: false.into(),
+            observer,
+        }
     }
 
     #[inline(always)]
@@ -173,7 +181,16 @@ impl<B: Backend> Device<B> {
 
     /// Whether memory can be returned now. A backend that cannot tell counts as saying no.
     pub fn may_release(&self, stream: &B::Stream) -> bool {
-        self.backend.may_release(stream) == Ok(true)
+        !self.is_asleep() && self.backend.may_release(stream) == Ok(true)
+    }
+
+    #[inline(always)]
+    pub fn is_asleep(&self) -> bool {
+        self.is_asleep.load(Ordering::Acquire)
+    }
+
+    pub fn set_asleep(&self, is_asleep: bool) {
+        self.is_asleep.store(is_asleep, Ordering::Release);
     }
 
     /// Makes later work on `stream` follow each of `fences`.

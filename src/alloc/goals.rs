@@ -255,7 +255,7 @@ impl<B: Backend> Goal<B> for NewGrowable<'_> {
 }
 
 /// Room for `request` in a growable block, which then reaches to `end`. The need is for the pages that it lacks: free
-/// blocks are no use to it. The output is the address up to which its new pages may not be zero.
+/// blocks are no use to it.
 pub struct LongerGrowable<'a, B: Backend> {
     pub block: HandleOf<B>,
     pub holder: HolderId,
@@ -265,39 +265,52 @@ pub struct LongerGrowable<'a, B: Backend> {
 }
 
 impl<B: Backend> LongerGrowable<'_, B> {
-    /// Where the block is to end, and where its range's pages do.
+    /// Where the block is to end, with `ahead` bytes beyond the request.
     #[inline]
-    fn ends(&self, locked: &mut Locked<'_, B>) -> (usize, usize) {
+    fn block_end(&self, locked: &mut Locked<'_, B>, ahead: usize) -> usize {
         let range = locked.blocks().arena().chunk(self.block.tag.chunk());
         let (base, page) = (range.data.region.address, self.ranges.page);
-        let end = base + ((self.end - base + page - 1) & page.wrapping_neg());
-        (end.max(range.start + range.len), range.data.mapped_end())
+        let end = base + ((self.end + ahead - base + page - 1) & page.wrapping_neg());
+        end.max(range.start + range.len)
     }
 
-    /// Grows the block into its spare pages, if it has enough.
+    /// Grows the block into its spare pages, if it has enough. It takes up to `ahead` bytes more, of those that a block has had
+    /// before.
     #[inline]
-    pub fn take_spare(&self, core: &Core<B>) -> Result<Option<usize>, Refusal> {
+    pub fn take_spare(&self, core: &Core<B>, ahead: usize) -> Result<Option<Grown>, Refusal> {
         let mut locked = core.lock();
-        let (end, mapped_end) = self.ends(&mut locked);
-        if end > mapped_end {
+        let range = &locked.blocks().arena().chunk(self.block.tag.chunk()).data;
+        let mapped_end = range.mapped_end();
+        if self.end > mapped_end {
             return Ok(None);
         }
-        let used = locked.resize_growable(self.block, self.holder, end, self.request.size)?;
-        Ok(Some(used_end(core, used)))
+        let ahead = ahead.min(range.used_end.min(mapped_end).saturating_sub(self.end));
+        let end = self.block_end(&mut locked, ahead);
+        let used =
+            locked.resize_growable(self.block, self.holder, end, self.request.size + ahead)?;
+        Ok(Some(Grown { ahead, used_end: used_end(core, used) }))
     }
 }
 
+/// What a growable block has gained.
+pub struct Grown {
+    /// The bytes that it has beyond the request.
+    pub ahead: usize,
+    /// The address up to which its new pages may not be zero.
+    pub used_end: usize,
+}
+
 impl<B: Backend> Goal<B> for LongerGrowable<'_, B> {
-    type Output = usize;
+    type Output = Grown;
     const SIDE: Side = Side::Growables;
 
-    fn take(&self, core: &Core<B>, _: &Need<'_, B>, _: bool) -> Result<Option<usize>, Refusal> {
+    fn take(&self, core: &Core<B>, _: &Need<'_, B>, _: bool) -> Result<Option<Grown>, Refusal> {
         core.lock().check_room_to_grow(self.block, self.holder, self.request.size)?;
-        self.take_spare(core)
+        self.take_spare(core, 0)
     }
 
-    fn grow(&self, growth: &Growth<'_, B>, need: &Need<'_, B>) -> Result<Option<usize>, Refusal> {
-        let (end, _) = self.ends(&mut growth.core.heaps.lock());
+    fn grow(&self, growth: &Growth<'_, B>, need: &Need<'_, B>) -> Result<Option<Grown>, Refusal> {
+        let end = self.block_end(&mut growth.core.heaps.lock(), 0);
         growth.map_up_to(self.block.tag.chunk(), end, need.source, self.ranges).map(|()| None)
     }
 

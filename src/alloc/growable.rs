@@ -2,7 +2,7 @@
 
 use super::{
     core::Core,
-    goals::LongerGrowable,
+    goals::{Grown, LongerGrowable},
     growth::Growth,
     handle::Allocation,
     need::Need,
@@ -22,29 +22,30 @@ pub fn ranges_of<B: Backend>(core: &Core<B>) -> Result<Ranges, Error> {
 }
 
 /// Gives a growable block whose payload is at `address` room for `request.size` bytes, which is more than it has.
-/// Returns the address up to which its new pages may not be zero.
+/// Where no budget counts them and they cost nothing, it gets up to `ahead` more.
 ///
 /// `asker` is the stream of the handle that made it. If that is a reservation, it pays for the pages.
 #[inline]
 pub fn grow<B: Backend>(
     block: &Allocation<B>,
     (address, asker): (usize, &Stream<B>),
-    request: Request<'_>,
+    (request, ahead): (Request<'_>, usize),
     options: Options<'_>,
-) -> Result<usize, Error> {
+) -> Result<Grown, Error> {
     let (core, ranges) = (block.core(), ranges_of(block.core())?);
     let end = address + request.size;
     let goal =
         LongerGrowable { block: block.block(), holder: block.holder(), request, end, ranges };
     let may_be_quick = core.loss().is_none()
+        && core.check_awake().is_ok()
         && !asker.is_reserving()
         && !(options.timeout.is_some() && core.has_waiters());
     // A refusal by a budget is counted, and so is left to the slow way.
     if may_be_quick
         && request.budget().is_none()
-        && let Ok(Some(used_end)) = goal.take_spare(core)
+        && let Ok(Some(grown)) = goal.take_spare(core, ahead)
     {
-        return Ok(used_end);
+        return Ok(grown);
     }
     grow_slowly(block, asker, &goal, options)
 }
@@ -55,7 +56,7 @@ fn grow_slowly<B: Backend>(
     asker: &Stream<B>,
     goal: &LongerGrowable<'_, B>,
     options: Options<'_>,
-) -> Result<usize, Error> {
+) -> Result<Grown, Error> {
     let (core, own_list) = (block.core(), SizePool::Large.list_of(asker.index));
     let mut locked = core.heaps.lock();
     let range = locked.blocks().arena().chunk(block.chunk());
@@ -65,7 +66,7 @@ fn grow_slowly<B: Backend>(
 
     let request = Request { size, overhead: 0, ..goal.request };
     let need = Need { home: asker, ..Need::plain(block.home(), request) };
-    let used_end = reclaim::serve(core, goal, &need, options)?;
+    let grown = reclaim::serve(core, goal, &need, options)?;
 
     // A reservation gives up as much as the block has got elsewhere, so that the task does not hold its memory twice.
     let mut locked = core.heaps.lock();
@@ -79,7 +80,7 @@ fn grow_slowly<B: Backend>(
         );
         locked.waiters().wake_pool();
     }
-    Ok(used_end)
+    Ok(grown)
 }
 
 /// Makes a growable block whose payload is at `address` hold `size` bytes, which is no more than it has. Its whole pages

@@ -38,7 +38,7 @@ const STREAMS_WITH_OWN_STEPS: usize = 8;
 /// The pool, while the calling thread has its growth lock.
 pub struct Growth<'a, B: Backend> {
     pub core: &'a Core<B>,
-    pub lock: GrowthLock<'a>,
+    pub lock: GrowthLock<'a, B>,
 }
 
 impl<B: Backend> Drop for Growth<'_, B> {
@@ -110,7 +110,17 @@ impl<'a, B: Backend> Growth<'a, B> {
         let Some(ranges) = self.core.config().ranges else {
             return self.add_chunk(need, heap, step);
         };
-        match self.grow_range(need, heap, ranges) {
+        let gap = match need.pool {
+            SizePool::Large => {
+                self.core.heaps.lock().blocks().required_gap(heap, need.request.size)
+            }
+            SizePool::Small => 0,
+        };
+        let with_gap =
+            Need { request: Request { size: need.request.size + gap, ..need.request }, ..*need };
+        match self.grow_range(&with_gap, heap, ranges) {
+            // The request may fit with no gap.
+            Err(refusal) if gap > 0 => Err(refusal),
             // The last bytes under the limit may be less than a page, and still hold the request.
             Err(refusal @ (Refusal::Short { cause: Cause::Limit, .. } | Refusal::Hopeless(_))) => {
                 match self.add_chunk(need, heap, 0) {

@@ -12,7 +12,7 @@ use super::{
     holders::{HolderId, Holders},
     refusal::Refusal,
     request::Request,
-    stats::{Load, PEAK_TOLERANCE},
+    stats::{Load, TrustedPeak},
     stream::SizePool,
     taken::{Issued, Taken},
     thread_cache::Cache,
@@ -48,10 +48,9 @@ struct State<B: Backend> {
     waiters: Waiters,
     /// Where small requests look first.
     small_pool: SizePool,
-    /// The live bytes up to which the peak needs no word from other threads.
-    trusted_peak: usize,
-    /// The device is lost.
-    is_lost: bool,
+    trusted_peak: TrustedPeak,
+    /// The device is lost, or the pool sleeps.
+    is_halted: bool,
     /// No `Pool` value is left.
     is_closed: bool,
     /// Some work off a home stream could not be ordered, so no fence vouches for all memory.
@@ -72,7 +71,7 @@ impl<B: Backend> State<B> {
     /// Raises the trusted peak to live bytes that every thread has just confirmed. The recorded peak would not do: it may
     /// be a tolerance too high already, and would creep up by another each time.
     fn trust_live_bytes(&mut self) {
-        self.trusted_peak = self.trusted_peak.max(self.blocks.load().live.now() + PEAK_TOLERANCE);
+        self.trusted_peak.raise_to(self.blocks.load());
     }
 
     /// Frees a live `Arena` block for a thread that has no record to count it in.
@@ -131,15 +130,15 @@ impl<B: Backend> Heaps<B> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let id = NEXT_ID.fetch_add(1, Relaxed);
         let state = State {
-            blocks: Blocks::new(config.backend.alignment),
+            blocks: Blocks::new(&config),
             // SAFETY: the counter never gives an id twice.
             threads: unsafe { ThreadRecords::new(id) },
             holders: Holders::default(),
             deferred: Deferred::new(),
             waiters: Waiters::default(),
             small_pool: if config.separates_small { SizePool::Small } else { SizePool::Large },
-            trusted_peak: 0,
-            is_lost: false,
+            trusted_peak: TrustedPeak::default(),
+            is_halted: false,
             is_closed: false,
             has_unordered_work: false,
         };
@@ -292,11 +291,12 @@ impl<B: Backend> Locked<'_, B> {
     /// Lets small requests share the memory of large ones from now on.
     pub fn stop_separating_small(&mut self) {
         self.state.small_pool = SizePool::Large;
+        self.state.blocks.require_gaps(false);
     }
 
     /// Before `size` more bytes set a new peak, hears what other threads have freed. Says whether it had to.
     fn prepare_peak(&mut self, size: usize) -> bool {
-        let is_in_doubt = self.state.blocks.load().live.now() + size > self.state.trusted_peak;
+        let is_in_doubt = self.state.trusted_peak.is_passed_by(self.state.blocks.load(), [size; 2]);
         if is_in_doubt {
             self.state.confirm_peak(self.local);
         }
@@ -305,7 +305,7 @@ impl<B: Backend> Locked<'_, B> {
 
     pub fn reset_peaks(&mut self) {
         self.snapshot(false).blocks.reset_peaks();
-        self.state.trusted_peak = 0;
+        self.state.trusted_peak = TrustedPeak::default();
     }
 
     /// Frees the large blocks that another thread's cache has, and lets the calling thread keep them from now on.
@@ -342,8 +342,9 @@ impl<B: Backend> Locked<'_, B> {
         if pool == SizePool::Large {
             self.take_over_large();
         }
-        let State { threads, deferred, is_lost, blocks, trusted_peak, .. } = &mut *self.state;
-        let (tolerance, is_shared) = (threads.tolerance_under_lock(), threads.are_several());
+        let State { threads, deferred, is_halted, blocks, trusted_peak, .. } = &mut *self.state;
+        let (tolerance, is_shared) =
+            (threads.tolerance_under_lock(), is_small && threads.note_miss(local));
         let (block, holder, is_peak_trusted) = threads.with_own(
             local,
             #[inline(always)]
@@ -362,7 +363,7 @@ impl<B: Backend> Locked<'_, B> {
                         cache.merge_for_request(blocks, is_plain);
                         local.own().note_merge(false);
                     }
-                    (!deferred.has_returning() && !*is_lost && !blocks.is_full()).then_some(())?;
+                    (!deferred.has_returning() && !*is_halted && !blocks.is_full()).then_some(())?;
                     // A block is rounded up to its class only where small blocks have memory of their own.
                     let taken = if pool == SizePool::Small { roomy } else { size };
                     block = Some(cache.cut(blocks, (heap, pool), request, taken)?);
@@ -560,7 +561,7 @@ impl<B: Backend> Locked<'_, B> {
 
     /// A waiter has to hear of every free, so caches take no blocks while one waits for the pool.
     fn cache_bound(&self) -> usize {
-        let is_barred = self.state.is_lost || self.state.waiters.any_wait_for_pool();
+        let is_barred = self.state.is_halted || self.state.waiters.any_wait_for_pool();
         if is_barred { 0 } else { self.heaps.config.thread_cache }
     }
 
@@ -604,12 +605,13 @@ impl<B: Backend> Locked<'_, B> {
         (*is_closed, self.local) = (true, None);
     }
 
-    /// Notes that the device is lost. From now on no cache and no quick path hands anything out.
-    pub fn mark_lost(&mut self) {
-        self.state.is_lost = true;
+    /// While the pool `is_halted`, no cache and no quick path hands anything out.
+    pub fn set_halted(&mut self, is_halted: bool) {
+        self.state.is_halted = is_halted;
+        let bound = self.cache_bound();
         self.for_each_cache(|cache, blocks| {
             cache.drain(blocks);
-            cache.set_bound(0);
+            cache.set_bound(bound);
         });
         self.state.waiters.wake_all();
     }

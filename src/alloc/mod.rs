@@ -57,6 +57,7 @@ pub(crate) mod growable;
 mod handle;
 pub(crate) mod places;
 pub(crate) mod queue_entry;
+pub(crate) mod sleep;
 
 #[cfg(all(test, not(loom)))]
 mod tests;

@@ -1,7 +1,7 @@
 //! The backend's memory: the limit, the reserved bytes, and giving memory back.
 
 use super::{
-    chunks::{Backing, Detached},
+    chunks::{Backing, Detached, Excess},
     config::{Cap, Config},
     device::{Device, SharedRegion, with_smaller_sizes},
     exchange::Exchange,
@@ -31,41 +31,57 @@ pub struct Pages<B: Backend> {
     config: Config,
     /// Held while the pool grows, trims or moves blocks between streams. Only its holder raises the reserved
     /// bytes or changes the limit, so room that it has seen is still there when the backend answers.
-    growth: Mutex<GrowthState>,
+    growth: Mutex<GrowthState<B>>,
     most: AtomicUsize,
     leave_free: AtomicUsize,
     /// Raised before memory enters the arena and lowered after it has left, so the arena never holds more.
     reserved: AtomicUsize,
     peak_reserved: AtomicUsize,
+    /// The reserved bytes, and those that have no memory while the pool sleeps.
+    held: AtomicUsize,
     /// The bytes taken and returned since the last `tracing` events.
     taken: AtomicUsize,
     returned: AtomicUsize,
 }
 
-/// Which idle memory is to go back.
-#[derive(Clone)]
-pub struct Excess {
-    /// About this many bytes, or all there are.
-    pub goal: usize,
-    pub spare: Option<Spare>,
-    /// Whether a request is about to map as much, so that a `PageMover` should keep the memory.
-    pub keeps: bool,
-}
-
 /// What the growth lock guards.
-#[derive(Default)]
-pub struct GrowthState {
+pub struct GrowthState<B: Backend> {
     pub mapping_sizes: RefCell<MappingSizes>,
     pub exchange: Cell<Exchange>,
+    pub sleeping: RefCell<Option<Sleeping<B>>>,
+}
+
+impl<B: Backend> Default for GrowthState<B> {
+    fn default() -> Self {
+        let (mapping_sizes, exchange, sleeping) = Default::default();
+        Self { mapping_sizes, exchange, sleeping }
+    }
+}
+
+/// The memory of a pool that sleeps.
+pub struct Sleeping<B: Backend> {
+    pub runs: Vec<SleepingRun<B>>,
+    pub is_saved: bool,
+}
+
+/// Mappings that touch and have one size, or else a chunk, which keeps its memory.
+pub struct SleepingRun<B: Backend> {
+    pub region: SharedRegion<B>,
+    pub span: Range<usize>,
+    /// The size of each mapping.
+    pub mapping: Option<usize>,
+    /// Those that are mapped now, from the start of the run on.
+    pub mapped: Vec<Range<usize>>,
+    pub saved: Vec<u8>,
 }
 
 /// Proof that the calling thread has the growth lock.
-pub struct GrowthLock<'a>(MutexGuard<'a, GrowthState>);
+pub struct GrowthLock<'a, B: Backend>(MutexGuard<'a, GrowthState<B>>);
 
-impl Deref for GrowthLock<'_> {
-    type Target = GrowthState;
+impl<B: Backend> Deref for GrowthLock<'_, B> {
+    type Target = GrowthState<B>;
 
-    fn deref(&self) -> &GrowthState {
+    fn deref(&self) -> &GrowthState<B> {
         &self.0
     }
 }
@@ -73,7 +89,7 @@ impl Deref for GrowthLock<'_> {
 impl<B: Backend> Pages<B> {
     pub fn new(backend: B, config: Config, cap: Cap, observer: Option<Arc<dyn Observer>>) -> Self {
         let device = Device::new(backend, &config, observer);
-        let (growth, most, leave_free, reserved, peak_reserved, taken, returned) =
+        let (growth, most, leave_free, reserved, peak_reserved, held, taken, returned) =
             Default::default();
         let pages = Self {
             device,
@@ -83,6 +99,7 @@ impl<B: Backend> Pages<B> {
             leave_free,
             reserved,
             peak_reserved,
+            held,
 
             taken,
             returned,
@@ -96,11 +113,11 @@ impl<B: Backend> Pages<B> {
         &self.device
     }
 
-    pub fn lock_growth(&self) -> GrowthLock<'_> {
+    pub fn lock_growth(&self) -> GrowthLock<'_, B> {
         GrowthLock(self.growth.lock())
     }
 
-    pub fn try_lock_growth(&self) -> Option<GrowthLock<'_>> {
+    pub fn try_lock_growth(&self) -> Option<GrowthLock<'_, B>> {
         self.growth.try_lock().map(GrowthLock)
     }
 
@@ -109,7 +126,7 @@ impl<B: Backend> Pages<B> {
         Cap { most: self.most.load(Relaxed), leave_free }
     }
 
-    pub fn set_cap(&self, _: &GrowthLock<'_>, cap: Cap) {
+    pub fn set_cap(&self, _: &GrowthLock<'_, B>, cap: Cap) {
         self.store_cap(cap);
     }
 
@@ -131,12 +148,22 @@ impl<B: Backend> Pages<B> {
         self.peak_reserved.store(self.reserved(), Relaxed);
     }
 
-    pub fn count_taken(&self, _: &GrowthLock<'_>, bytes: usize) {
+    pub fn count_taken(&self, lock: &GrowthLock<'_, B>, bytes: usize) {
+        self.raise_reserved(lock, bytes);
+        self.held.fetch_add(bytes, Relaxed);
+    }
+
+    fn raise_reserved(&self, _: &GrowthLock<'_, B>, bytes: usize) {
         self.peak_reserved.fetch_max(self.reserved.fetch_add(bytes, Relaxed) + bytes, Relaxed);
         self.taken.fetch_add(bytes, Relaxed);
     }
 
     fn count_returned(&self, bytes: usize) {
+        self.held.fetch_sub(bytes, Relaxed);
+        self.lower_reserved(bytes);
+    }
+
+    fn lower_reserved(&self, bytes: usize) {
         self.reserved.fetch_sub(bytes, Relaxed);
         self.returned.fetch_add(bytes, Relaxed);
     }
@@ -187,7 +214,7 @@ impl<B: Backend> Pages<B> {
     /// The most that may be added now, in whole `unit`s, if that is at least `needed`.
     pub fn room(
         &self,
-        _: &GrowthLock<'_>,
+        _: &GrowthLock<'_, B>,
         needed: usize,
         unit: usize,
         spare: Option<Spare>,
@@ -296,6 +323,42 @@ impl<B: Backend> Pages<B> {
         Ok(())
     }
 
+    pub fn sleeping_bytes(&self) -> usize {
+        self.held().saturating_sub(self.reserved())
+    }
+
+    /// The bytes that the arena may have: those that are reserved, and those that sleep.
+    pub fn held(&self) -> usize {
+        self.held.load(Relaxed)
+    }
+
+    /// Unmaps what is mapped of `run`.
+    ///
+    /// # Safety
+    ///
+    /// Nothing uses those pages until they are mapped again.
+    pub unsafe fn put_to_sleep(&self, run: &mut SleepingRun<B>) -> Result<(), BackendError> {
+        let count = |bytes| self.lower_reserved(bytes);
+        // SAFETY: each span is one mapping, and the caller keeps them from being used.
+        unsafe { self.unmap_spans(&run.region, &mut run.mapped, false, count) }
+    }
+
+    /// Maps the rest of `run`, in mappings of the size that it had. The limit has room for that, and no memory is kept.
+    pub fn wake(
+        &self,
+        lock: &GrowthLock<'_, B>,
+        run: &mut SleepingRun<B>,
+    ) -> Result<(), BackendError> {
+        let Some((size, ranges)) = run.mapping.zip(self.config.ranges) else { return Ok(()) };
+        let end = |mapped: &[Range<usize>]| mapped.last().map_or(run.span.start, |last| last.end);
+        let (start, sizes) = (end(&run.mapped), (ranges.page, Some(size)));
+        // SAFETY: these are the pages that `put_to_sleep` has unmapped, and only the growth lock's holder maps.
+        let outcome =
+            unsafe { self.map_span(&run.region, start..run.span.end, 0, sizes, &mut run.mapped) };
+        self.raise_reserved(lock, end(&run.mapped) - start);
+        outcome
+    }
+
     /// Returns the spans of `memory` to the backend, from right to left, until one fails.
     ///
     /// # Safety
@@ -363,20 +426,20 @@ impl<B: Backend> Pages<B> {
     /// `queue`, that heap's stream, is done with them, and says how many bytes went back.
     pub fn return_idle(
         &self,
-        _: &GrowthLock<'_>,
+        _: &GrowthLock<'_, B>,
         heaps: &Heaps<B>,
         (heap, queue): (usize, &B::Stream),
-        Excess { goal, spare, keeps }: Excess,
+        excess: Excess,
     ) -> Result<usize, BackendError> {
         let page = self.config.backend.ranges.map_or(isize::MAX as usize, |ranges| ranges.page);
-        let detached = heaps.lock().blocks().chunks().detach_idle(heap, goal, spare, page);
+        let detached = heaps.lock().blocks().chunks().detach_idle(heap, &excess, page);
         let mut outcome = if detached.is_empty() { Ok(()) } else { self.device.drain(queue) };
         let mut returned = 0;
         for memory in detached {
             if outcome.is_ok() {
                 returned += memory.bytes();
                 // SAFETY: the stream followed all work on its free blocks, and has been drained.
-                outcome = unsafe { self.give_back(heaps, memory, heap, keeps) };
+                outcome = unsafe { self.give_back(heaps, memory, heap, excess.keeps) };
             } else {
                 heaps.lock().blocks().chunks().put_back(memory, heap);
             }
@@ -398,6 +461,7 @@ impl<B: Backend> Pages<B> {
     /// The pool has no buffers, and is only dropped once this has given true.
     pub unsafe fn return_all(&self, heaps: &Heaps<B>) -> bool {
         // Nobody else is left to want the lock, so the backend can be called under it.
+        let growth = self.lock_growth();
         let (mut locked, backend) = (heaps.lock(), self.device.backend());
         if self.reserved() > 0 {
             // Leaking is the only safe answer if the device might still be at work.
@@ -417,6 +481,12 @@ impl<B: Backend> Pages<B> {
             }
         }
 
+        let mut sleeping = growth.sleeping.take();
+        // SAFETY: nothing can use the memory any more, and the device's work has ended.
+        let unmap = |run| unsafe { self.put_to_sleep(run) };
+        if sleeping.iter_mut().flat_map(|it| &mut it.runs).try_for_each(unmap).is_err() {
+            return true;
+        }
         for (_, chunk) in locked.blocks().arena().chunks() {
             let Backing { region, mappings, .. } = &chunk.data;
             // SAFETY: nothing can use the memory any more, and the device's work has ended. A range
@@ -426,6 +496,7 @@ impl<B: Backend> Pages<B> {
                     None => self.device.release(region),
                     Some(mappings) => mappings
                         .all()
+                        .filter(|_| sleeping.is_none())
                         .try_for_each(|it| {
                             self.device.unmap(region, it.start - region.address, it.len())
                         })

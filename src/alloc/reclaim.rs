@@ -2,6 +2,7 @@
 
 use super::{
     budget::BudgetNode,
+    chunks::{Excess, Least},
     core::Core,
     deferred::MemoryUse,
     exchange::{Exchange, Side},
@@ -9,9 +10,8 @@ use super::{
     heaps::Locked,
     need::Need,
     observer::PoolEvent,
-    pages::Excess,
     recycle::{self, PROBES},
-    refusal::Refusal,
+    refusal::{Refusal, Spare},
     reports::{self, Shortfall},
     steal,
     stream::SizePool,
@@ -251,7 +251,13 @@ impl<'a, B: Backend, G: Goal<B>> Search<'a, B, G> {
                 false => Ok(Progress::None),
             };
             match progress {
-                Ok(Progress::Served(output)) => return Ok(output),
+                Ok(Progress::Served(output)) => {
+                    // The pool can grow, so neither pressure nor what was reserved is a reason to do without gaps.
+                    if step == Step::Grow && G::IS_BLOCK {
+                        self.core.heaps.lock().blocks().require_gaps(true);
+                    }
+                    return Ok(output);
+                }
                 Ok(Progress::RetryAndRepeat) => {}
                 Ok(Progress::None | Progress::Retry) => at += 1,
                 Ok(Progress::Restart) => (at, self.pass) = (0, Pass::default()),
@@ -342,6 +348,7 @@ impl<'a, B: Backend, G: Goal<B>> Search<'a, B, G> {
             }
             Step::FreePassedBlocks => {
                 self.pass.growth = Some(Growth::lock(core));
+                core.check_awake()?;
                 self.pass.may_release = core.backend().may_release(&need.source.queue)?;
                 self.pass.is_futile = self.is_futile();
                 recycle::free_passed(self.growth(), self.pass.may_release);
@@ -360,7 +367,9 @@ impl<'a, B: Backend, G: Goal<B>> Search<'a, B, G> {
             }
             Step::Grow => Progress::Retry,
             Step::DrainAllCaches => {
-                core.heaps.lock().for_each_cache(|cache, blocks| _ = cache.drain(blocks));
+                let mut locked = core.heaps.lock();
+                locked.for_each_cache(|cache, blocks| _ = cache.drain(blocks));
+                locked.blocks().require_gaps(false);
                 Progress::Retry
             }
             Step::StealEverything => {
@@ -490,9 +499,10 @@ impl<'a, B: Backend, G: Goal<B>> Search<'a, B, G> {
         }
         let (exchange, may_take) = lock.exchange.get().after_need_of(G::SIDE);
         lock.exchange.set(exchange);
-        let excess = Excess { goal: size, spare: None, keeps: true };
+        let excess = Excess { goal: size, spare: None, keeps: true, least: Least::Priced };
         // The free end that a range has grown ahead by is not worth moving.
         let is_mostly_idle = || {
+            core.lock().merge_large(need.request);
             let free =
                 core.heaps.lock().blocks().streams().list(SizePool::Large.list_of(own.0)).bytes();
             free >= core.pages.reserved() / 4 && free > 0
@@ -523,9 +533,17 @@ impl<'a, B: Backend, G: Goal<B>> Search<'a, B, G> {
         let (growth @ Growth { core, lock }, Need { source, home, .. }) =
             (self.growth(), self.need);
         lock.mapping_sizes.borrow_mut().note_pressure();
-        let excess = |spare| Excess { goal: *missing, spare, keeps: true };
-        let give_back = |heap, spare| {
-            core.pages.return_idle(lock, &core.heaps, (heap, &source.queue), excess(spare))
+        let excess = |spare| Excess { goal: *missing, spare, keeps: true, least: Least::Priced };
+        // Holes are spared, and blocks that may hold no whole page are not looked at, until nothing else is left.
+        let give_back = |heap, spare: Option<Spare>| {
+            for least in [Least::PricedTwoPages, Least::TwoPages, Least::Page] {
+                let (own, excess) =
+                    ((heap, &*source.queue), Excess { least, ..excess(spare.clone()) });
+                if let returned @ 1.. = core.pages.return_idle(lock, &core.heaps, own, excess)? {
+                    return Ok(returned);
+                }
+            }
+            Ok::<_, Refusal>(0)
         };
         let ranges = || core.heaps.lock().blocks().arena().chunk_count();
         let ranges_before = ranges();

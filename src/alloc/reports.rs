@@ -19,6 +19,7 @@ fn figures<B: Backend>(core: &Core<B>, pool: &mut Snapshot<'_, B>) -> Stats {
         (*pool.blocks.load(), core.pages.reserved(), core.pages.peak_reserved());
     let (quarantined_bytes, lost_bytes) =
         (pool.blocks.quarantined_bytes(), pool.blocks.lost_bytes());
+    let held = core.pages.held();
     let growables = *pool.blocks.growables();
     Stats {
         live_blocks: load.blocks as usize,
@@ -27,11 +28,8 @@ fn figures<B: Backend>(core: &Core<B>, pool: &mut Snapshot<'_, B>) -> Stats {
         growable_bytes: growables.live.now(),
         page_rounding_bytes: growables.live.now() - growables.requested.now(),
         reserved_bytes: reserved,
-        idle_bytes: reserved
-            - load.live.now()
-            - pool.deferred_bytes
-            - quarantined_bytes
-            - lost_bytes,
+        sleeping_bytes: if core.device().is_asleep() { held.saturating_sub(reserved) } else { 0 },
+        idle_bytes: held - load.live.now() - pool.deferred_bytes - quarantined_bytes - lost_bytes,
         quarantined_bytes,
         cached_bytes: pool.cached_bytes,
         fenced_bytes: pool.deferred_bytes,
@@ -75,7 +73,7 @@ pub fn check<B: Backend>(core: &Core<B>) -> Result<(), Corruption> {
     let mut locked = core.heaps.lock();
     let pool = locked.snapshot(true);
     pool.blocks.find_damage();
-    let verdict = pool.blocks.check(pool.cached_bytes, core.pages.reserved());
+    let verdict = pool.blocks.check(pool.cached_bytes, core.pages.held());
     drop(pool);
     drop(locked);
     core.report();
@@ -112,7 +110,9 @@ pub fn out_of_memory<B: Backend>(core: &Core<B>, shortfall: Shortfall) -> OutOfM
         Shortage::Limit => limit.saturating_sub(report.reserved_bytes),
         _ => free,
     };
-    let with_idle = room.saturating_add(report.idle_bytes - private_bytes + report.fenced_bytes);
+    // A sleeping pool's idle bytes have no memory.
+    let idle = report.idle_bytes - private_bytes + report.fenced_bytes;
+    let with_idle = room.saturating_add(if core.device().is_asleep() { 0 } else { idle });
     let leaves_free = cap.leave_free.is_some();
     let others = total.saturating_sub(free).saturating_sub(report.reserved_bytes);
     report.reason = match () {
@@ -227,7 +227,7 @@ pub fn bad_free<B: Backend>(
         pool.blocks.chunk_state().has_returned(address),
     );
     if found.is_some_and(|block| block.kind == BlockKind::Invalid)
-        && let Err(corruption) = pool.blocks.check(pool.cached_bytes, core.pages.reserved())
+        && let Err(corruption) = pool.blocks.check(pool.cached_bytes, core.pages.held())
     {
         return corruption.into();
     }

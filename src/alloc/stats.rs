@@ -2,7 +2,7 @@
 
 /// A pool's figures at one moment. Sizes are in bytes.
 ///
-/// `reserved_bytes` is the sum of the live, idle, fenced, quarantined and lost bytes. The figures are exact
+/// `reserved_bytes`, with any `sleeping_bytes`, is the sum of the live, idle, fenced, quarantined and lost bytes. The figures are exact
 /// whenever no other thread is in a call. Where several threads allocate, the peaks of live and requested
 /// bytes are right to within 256 KiB for each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,6 +22,8 @@ pub struct Stats {
     pub page_rounding_bytes: usize,
     /// What the pool holds from the backend. The limit caps this.
     pub reserved_bytes: usize,
+    /// What a [sleeping](crate::Pool::sleep) pool has given back, and takes again when it wakes.
+    pub sleeping_bytes: usize,
     /// Reserved but not in use.
     pub idle_bytes: usize,
     /// The part of `idle_bytes` that is in thread caches.
@@ -151,5 +153,26 @@ impl Load {
         self.blocks += later.blocks;
         self.live.append(later.live);
         self.requested.append(later.requested);
+    }
+}
+
+/// The live and the requested bytes up to which a pool's peaks need no word from other threads.
+#[derive(Clone, Copy, Default)]
+pub struct TrustedPeak {
+    live: usize,
+    requested: usize,
+}
+
+impl TrustedPeak {
+    /// Trusts a load that every thread has just confirmed.
+    pub fn raise_to(&mut self, load: &Load) {
+        self.live = self.live.max(load.live.now() + PEAK_TOLERANCE);
+        self.requested = self.requested.max(load.requested.now() + PEAK_TOLERANCE);
+    }
+
+    /// Whether `load` would pass it with so many more live and requested bytes.
+    #[inline(always)]
+    pub fn is_passed_by(self, load: &Load, [live, requested]: [usize; 2]) -> bool {
+        load.live.now() + live > self.live || load.requested.now() + requested > self.requested
     }
 }

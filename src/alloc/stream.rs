@@ -94,8 +94,15 @@ impl<B: Backend> Stream<B> {
     }
 
     /// Whether it keeps its free blocks for an admission.
+    #[inline]
     pub fn is_reserving(&self) -> bool {
         matches!(&self.role, Role::Reservation { has_ended, .. } if !has_ended.load(Relaxed))
+    }
+
+    /// Whether it keeps its free blocks for an admission on the queue `id`.
+    #[inline]
+    pub fn reserves_for(&self, id: u64) -> bool {
+        self.is_reserving() && self.id == id
     }
 
     /// The reservation that this one was made within, unless that has ended.

@@ -269,6 +269,8 @@ pub struct ThreadRecords<B: Backend> {
     keeps_large: Option<Arc<ThreadRecord<B>>>,
     /// The address of that record, or 0.
     large_keeper: usize,
+    /// The address of the record of the last thread that came to the lock for a small block, or 0.
+    last_to_miss: usize,
 }
 
 impl<B: Backend> ThreadRecords<B> {
@@ -276,7 +278,14 @@ impl<B: Backend> ThreadRecords<B> {
     ///
     /// No other value of this type is ever made with `pool` as its id.
     pub unsafe fn new(pool: u64) -> Self {
-        Self { pool, records: Vec::new(), closed: Vec::new(), keeps_large: None, large_keeper: 0 }
+        Self {
+            pool,
+            records: Vec::new(),
+            closed: Vec::new(),
+            keeps_large: None,
+            large_keeper: 0,
+            last_to_miss: 0,
+        }
     }
 
     /// How far a thread's load may rise unreported while it has the pool's lock. A flush only puts its changes in order
@@ -289,6 +298,13 @@ impl<B: Backend> ThreadRecords<B> {
     #[inline(always)]
     pub fn are_several(&self) -> bool {
         self.records.len() > 1
+    }
+
+    /// Notes that `local` has come to the lock for a small block, and says whether the last to do so was another thread.
+    #[inline(always)]
+    pub fn note_miss(&mut self, local: Local<'_, B>) -> bool {
+        let own = ptr::from_ref(local.0).addr();
+        ![0, own].contains(&std::mem::replace(&mut self.last_to_miss, own))
     }
 
     pub fn add(&mut self, cache: Cache<B>, settings: ThreadSettings) -> Arc<ThreadRecord<B>> {

@@ -1,6 +1,6 @@
 //! Taking spare pages out of growable buffers' ranges, and vacant ranges from other streams.
 
-use super::{growth::Growth, pages::Excess, recycle::PROBES, stream::Stream};
+use super::{chunks::Excess, growth::Growth, recycle::PROBES, stream::Stream};
 use crate::backend::{Backend, BackendError};
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -16,7 +16,7 @@ pub enum Whose {
 /// Returns spare pages, and then the ranges that are left empty. Says how many bytes went back.
 pub fn return_spare<B: Backend>(
     growth: &Growth<'_, B>,
-    Excess { goal, spare, keeps }: Excess,
+    Excess { goal, spare, keeps, .. }: Excess,
     whose: Whose,
 ) -> Result<usize, BackendError> {
     let (core, mut by_stream) = (growth.core, BTreeMap::new());

@@ -11,6 +11,9 @@ use crate::block::{BlockId, NOT_FREE};
 const BINS_PER_DOUBLING_LOG2: u32 = 5;
 const SIZE_BINS: usize = 64 << BINS_PER_DOUBLING_LOG2;
 
+/// A scan that passes more blocks than this does not begin with them again.
+const LONG_SCAN: usize = 32;
+
 /// The bin for the free ends of growing chunks. Searches by size never reach it.
 pub const TAILS: usize = SIZE_BINS - 1;
 
@@ -195,19 +198,31 @@ impl<I: BlockId> FreeList<I> {
                 continue;
             }
             // Youngest first: the old ones are those that earlier scans passed over.
-            let (mut at, mut largest) = (self.nodes[bin].prev, 0);
+            let (mut at, mut largest, mut passed) = (self.nodes[bin].prev, 0, 0);
             while at as usize != bin {
                 most = most.checked_sub(1)?;
                 let node = self.node(at);
                 if node.size >= size && fits(node) {
+                    if passed > LONG_SCAN {
+                        self.make_youngest(bin, at);
+                    }
                     return Some(at);
                 }
-                (at, largest) = (node.prev, largest.max(node.size));
+                (at, largest, passed) = (node.prev, largest.max(node.size), passed + 1);
             }
             // The next request of this size need not walk the bin again.
             self.nodes[bin].size = largest;
         }
         None
+    }
+
+    /// Turns a bin's ring, so that the nodes after `node` are its oldest and the next scan meets them last.
+    fn make_youngest(&mut self, bin: usize, node: u32) {
+        let Node { prev: youngest, next: oldest, .. } = self.nodes[bin];
+        (self.nodes[youngest as usize].next, self.nodes[oldest as usize].prev) = (oldest, youngest);
+        let after = std::mem::replace(&mut self.nodes[node as usize].next, bin as u32);
+        self.nodes[after as usize].prev = bin as u32;
+        (self.nodes[bin].prev, self.nodes[bin].next) = (node, after);
     }
 
     #[inline(always)]

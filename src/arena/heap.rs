@@ -43,6 +43,16 @@ pub enum Miss {
     Corrupt,
 }
 
+/// When a small block leaves a gap before itself; see `gaps`.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Gaps {
+    /// The largest block that leaves one.
+    pub largest_block: usize,
+    /// Whether a free end that has no room for the gap counts as too small. Placement then does not depend on how far a range has
+    /// grown.
+    pub are_required: bool,
+}
+
 /// Chunks, tiled by blocks. Its owner keeps a `T` with each chunk.
 ///
 /// The owner also keeps the free lists, and names one for each operation.
@@ -60,6 +70,7 @@ pub struct Heap<S: Store, T> {
     pub(super) damage: Damage<S::Id>,
     /// Blocks start at multiples of this power of two, and it is at least `S::HEADER`.
     pub(super) granule: usize,
+    pub(super) gaps: Gaps,
     generation: u32,
 }
 
@@ -90,6 +101,7 @@ impl<S: Store, T> Heap<S, T> {
             vacant_chunks: Vec::new(),
             damage: Damage::default(),
             granule,
+            gaps: Gaps::default(),
         }
     }
 
@@ -125,7 +137,10 @@ impl<S: Store, T> Heap<S, T> {
         } else {
             match list.closest(size) {
                 Some(node) => node,
-                None => self.find_last_resort(list, requested).ok_or(Miss::NoFit)?,
+                None => match self.find_last_resort(list, requested).ok_or(Miss::NoFit)? {
+                    node if self.may_leave_gap(size) => self.leave_gap(list, node, size)?,
+                    node => node,
+                },
             }
         };
         self.take(list, node, requested, size)
@@ -441,6 +456,11 @@ impl<S: Store, T> Heap<S, T> {
     /// The damage found since the last call, also where the operation itself could go on.
     pub fn take_unreported_damage(&mut self) -> Vec<Corruption> {
         self.damage.take_unreported()
+    }
+
+    /// Changes whenever a block is handed out.
+    pub fn generation(&self) -> u32 {
+        self.generation
     }
 
     pub fn granule(&self) -> usize {

@@ -10,6 +10,7 @@ mod chunk;
 mod chunks;
 mod damage;
 mod free_list;
+mod gaps;
 mod heap;
 mod holes;
 mod offsets;

@@ -118,7 +118,7 @@ impl<S: Store, T> Heap<S, T> {
 
     /// Cuts the first `front` bytes off a free block, and returns the node of the rest. The two are free
     /// buddies until the caller takes the rest.
-    fn split_free(
+    pub(super) fn split_free(
         &mut self,
         list: &mut List<S>,
         (id, links, free): Loaded<S::Id>,

@@ -11,6 +11,10 @@ use crate::{
 use bytemuck::Pod;
 use std::panic::Location;
 
+/// An append that finds warm pages takes up to one part in so many of the buffer's size ahead. Taking the pool's lock for each would
+/// cost as much as copying a few kibibytes.
+const APPENDS_AHEAD: usize = 16;
+
 /// A buffer that grows and shrinks without moving, as a KV cache does.
 ///
 /// It holds addresses for its greatest length, and memory only for its [`capacity`](Self::capacity), in whole pages. Those
@@ -59,8 +63,8 @@ impl<T: Pod, B: Backend> Growable<T, B> {
         self.max_len
     }
 
-    /// The length that it can reach with no more from the pool. It is the most that has been asked for since the buffer
-    /// last gave pages up.
+    /// The length that it can reach with no more from the pool. Appending may raise it by a sixteenth more than it must, where
+    /// that takes no new page and no budget.
     pub fn capacity(&self) -> usize {
         self.capacity
     }
@@ -69,7 +73,7 @@ impl<T: Pod, B: Backend> Growable<T, B> {
     /// had, the buffer stays as it is. More than [`max_len`](Self::max_len) in all is [`Error::OutOfBounds`].
     #[track_caller]
     pub fn reserve(&mut self, additional: usize) -> Result<(), Error> {
-        self.reserve_for(self.len_after(additional)?)
+        self.reserve_for(self.len_after(additional)?, false)
     }
 
     /// Changes the length. New elements are zero, and growing fails as [`reserve`](Self::reserve) does.
@@ -80,7 +84,7 @@ impl<T: Pod, B: Backend> Growable<T, B> {
     #[track_caller]
     pub fn resize(&mut self, len: usize) -> Result<(), Error> {
         if len > self.len() {
-            return self.grow(len, |tail, used_before| {
+            return self.grow(len, false, |tail, used_before| {
                 tail.cast::<u8>()?.into_split(used_before)?.0.zero()
             });
         }
@@ -99,14 +103,14 @@ impl<T: Pod, B: Backend> Growable<T, B> {
     #[inline]
     #[track_caller]
     pub fn extend_from_slice(&mut self, values: &[T]) -> Result<(), Error> {
-        self.grow(self.len_after(values.len())?, |tail, _| tail.upload(values))
+        self.grow(self.len_after(values.len())?, true, |tail, _| tail.upload(values))
     }
 
     /// Appends a copy of a buffer or view, from any pool of this backend type. It fails as [`reserve`](Self::reserve) does.
     #[track_caller]
     pub fn extend_from<'s>(&mut self, source: impl Into<View<'s, T, B>>) -> Result<(), Error> {
         let source = source.into();
-        self.grow(self.len_after(source.len())?, |tail, _| tail.copy(source))
+        self.grow(self.len_after(source.len())?, true, |tail, _| tail.copy(source))
     }
 
     /// Shortens it to at most `len` elements, and keeps its capacity. It waits for nothing.
@@ -137,13 +141,19 @@ impl<T: Pod, B: Backend> Growable<T, B> {
 
     #[inline]
     #[track_caller]
-    fn reserve_for(&mut self, len: usize) -> Result<(), Error> {
+    fn reserve_for(&mut self, len: usize, is_append: bool) -> Result<(), Error> {
         if len > self.capacity {
             if len > self.max_len {
                 return Err(Error::OutOfBounds { start: 0, end: len, len: self.max_len });
             }
-            self.block.grow(&self.allocation, len * size_of::<T>(), Location::caller())?;
-            self.capacity = len;
+            let (size, element) = (len * size_of::<T>(), size_of::<T>());
+            let ahead = if is_append {
+                (size / APPENDS_AHEAD).min((self.max_len - len) * element)
+            } else {
+                0
+            };
+            let room = self.block.grow(&self.allocation, (size, ahead), Location::caller())?;
+            self.capacity = room.checked_div(element).unwrap_or(len);
         }
         Ok(())
     }
@@ -155,13 +165,14 @@ impl<T: Pod, B: Backend> Growable<T, B> {
     fn grow(
         &mut self,
         len: usize,
+        is_append: bool,
         fill: impl FnOnce(ViewMut<'_, T, B>, usize) -> Result<(), Error>,
     ) -> Result<(), Error> {
         if len == self.len() {
             return Ok(());
         }
         let capacity = self.capacity;
-        self.reserve_for(len)?;
+        self.reserve_for(len, is_append)?;
         let new = Extent::<T>::new(self.extent.address, len);
         let tail = new.part(self.len()..)?;
         let zones = self.block.lift_zones(&self.allocation);

@@ -53,13 +53,16 @@ impl<'a, T: Pod, B: Backend> View<'a, T, B> {
         ViewMut { allocation: self.allocation, extent: self.extent }
     }
 
-    pub(crate) fn span(self) -> Option<Span<'a, B>> {
-        self.allocation.span(self.extent.address, self.extent.size())
+    /// Its bytes, unless it has none. Fails while their pool sleeps.
+    #[inline]
+    pub(crate) fn span(self) -> Result<Option<Span<'a, B>>, Error> {
+        self.allocation.core().check_awake()?;
+        Ok(self.allocation.span(self.extent.address, self.extent.size()))
     }
 
     pub(super) fn download(self, target: &mut [T]) -> Result<(), Error> {
         equal_lengths(self.len(), target.len())?;
-        let Some(source) = self.span() else { return Ok(()) };
+        let Some(source) = self.span()? else { return Ok(()) };
         // SAFETY: a view's bytes are its backend's and initialised, and the lengths are equal.
         self.allocation
             .checked(unsafe { source.backend.read(source, bytemuck::cast_slice_mut(target)) })
@@ -81,14 +84,15 @@ impl<'a, T: Pod, B: Backend> ViewMut<'a, T, B> {
     // These three read nothing of the view, so `Uninit` fills itself through them too.
 
     pub(super) fn zero(self) -> Result<(), Error> {
-        let Some(target) = self.as_view().span() else { return Ok(()) };
+        let Some(target) = self.as_view().span()? else { return Ok(()) };
         // SAFETY: the bytes are this backend's, and the view is exclusive.
         self.allocation.checked(unsafe { target.backend.zero(target) })
     }
 
+    #[inline]
     pub(super) fn upload(self, source: &[T]) -> Result<(), Error> {
         equal_lengths(source.len(), self.len())?;
-        let Some(target) = self.as_view().span() else { return Ok(()) };
+        let Some(target) = self.as_view().span()? else { return Ok(()) };
         // SAFETY: the bytes are this backend's, the view is exclusive, and the lengths are equal.
         self.allocation
             .checked(unsafe { target.backend.write(target, bytemuck::cast_slice(source)) })
@@ -96,7 +100,7 @@ impl<'a, T: Pod, B: Backend> ViewMut<'a, T, B> {
 
     pub(super) fn copy(self, source: View<'_, T, B>) -> Result<(), Error> {
         equal_lengths(source.len(), self.len())?;
-        let Some((target, source)) = self.as_view().span().zip(source.span()) else {
+        let Some((target, source)) = self.as_view().span()?.zip(source.span()?) else {
             return Ok(());
         };
         // SAFETY: the target is exclusive, and so cannot overlap the source, which is initialised and as long.

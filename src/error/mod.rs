@@ -94,6 +94,9 @@ pub enum Error {
     /// its buffers can still be dropped.
     #[error("the pool is poisoned: {0}")]
     Poisoned(BackendError),
+    /// The pool [sleeps](crate::Pool::sleep), so its buffers have no memory.
+    #[error("the pool is asleep: wake it first")]
+    Asleep,
     /// The pool handle was made for a graph capture, and that has ended.
     #[error("this handle allocates only during its graph's capture")]
     CaptureEnded,

@@ -2,6 +2,7 @@
 
 use super::{
     checks::Checks,
+    idle::IdleTimer,
     patterns::BufferInfo,
     planned::{self, Plan},
     side_table::SideTable,
@@ -19,12 +20,14 @@ use std::{ptr, sync::Arc, time::Duration};
 
 /// What all handles of a pool share. The pool closes when the last of them goes.
 struct OpenPool<B: Backend> {
+    idle_timer: Option<IdleTimer>,
     table: Arc<SideTable<B>>,
     pool: PoolRef<B>,
 }
 
 impl<B: Backend> Drop for OpenPool<B> {
     fn drop(&mut self) {
+        self.idle_timer = None;
         self.pool.backend().free_released(true);
         self.pool.close();
         self.table.release_quarantine(&self.pool, 0);
@@ -75,7 +78,10 @@ impl<B: Backend> Client<B> {
         };
         // SAFETY: the reference goes straight into an `OpenPool`, whose drop closes the pool.
         let pool = unsafe { PoolRef::new(backend, (config, cap), handlers, hooks) };
-        let open = Arc::new(OpenPool { table, pool });
+        let mut open = OpenPool { idle_timer: None, table, pool };
+        open.idle_timer =
+            config.idle_time.map(|time| IdleTimer::start(open.pool.clone(), time)).transpose()?;
+        let open = Arc::new(open);
         let allocator = Arc::new(Allocator::on_queue(&open.pool, queue)?);
         // Blocks that have an account count for their call sites.
         let account = (checks.call_sites || checks.need_own_blocks() || open.pool.is_observed())

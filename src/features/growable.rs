@@ -59,16 +59,21 @@ impl<B: Backend> GrowableBlock<B> {
         self.front + self.client.table().zone()
     }
 
-    /// Makes room for a buffer of `size` bytes, which is more than there is and within the greatest size.
-    #[inline]
-    pub fn grow(&mut self, block: &Allocation<B>, size: usize, site: Site) -> Result<(), Error> {
+    /// Makes room for a buffer of `size` bytes, which is more than there is, and perhaps for up to `ahead` more. Both are within the
+    /// greatest size. Returns the bytes that there is room for.
+    pub fn grow(
+        &mut self,
+        block: &Allocation<B>,
+        (size, ahead): (usize, usize),
+        site: Site,
+    ) -> Result<usize, Error> {
         let (client, overhead) = (&self.client, self.overhead());
         let request = Request { overhead, ..client.request(size + overhead, 1, site) };
         let place = (self.start, client.allocator().stream());
-        let used_end =
-            client.searching(|options| growable::grow(block, place, request, options))?;
-        self.fresh_from = self.fresh_from.max(used_end);
-        Ok(())
+        let grown =
+            client.searching(|options| growable::grow(block, place, (request, ahead), options))?;
+        self.fresh_from = self.fresh_from.max(grown.used_end);
+        Ok(size + grown.ahead)
     }
 
     /// Leaves room for only `size` bytes, as `growable::shrink` does.

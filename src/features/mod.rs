@@ -6,6 +6,7 @@ mod client;
 pub(crate) mod events;
 pub(crate) mod graph_state;
 mod growable;
+mod idle;
 mod patterns;
 mod planned;
 mod quarantine;

@@ -176,6 +176,13 @@ impl<B: Backend> SideTable<B> {
         }
     }
 
+    /// Stops watching the red zones of every block that there is now, since their contents have been discarded.
+    pub fn forget_patterns(&self) {
+        let armed =
+            Vec::from_iter(self.entries.lock().values_mut().map(|entry| entry.armed.take()));
+        drop(armed);
+    }
+
     pub fn set_label(&self, block: &Allocation<B>, label: &Arc<str>) {
         let address = self.entries.lock().get_mut(&block.id()).map(|Entry { info, .. }| {
             info.label = Some(Arc::clone(label));

@@ -12,7 +12,7 @@ use crate::{
     error::{Error, Misuse, OutOfMemory},
     features::{Checks, Client},
 };
-use std::{fmt, io::Write, sync::Arc};
+use std::{fmt, io::Write, sync::Arc, time::Duration};
 
 /// How a pool gets more memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,6 +36,7 @@ pub struct PoolBuilder<B> {
     huge_threshold: Option<usize>,
     thread_cache: usize,
     cached_size_limit: Option<usize>,
+    idle_time: Option<Duration>,
     per_thread: ThreadSettings,
     checks: Checks,
     on_corruption: Handler<Corruption>,
@@ -63,6 +64,7 @@ impl<B: Backend> PoolBuilder<B> {
             huge_threshold: None,
             thread_cache: 32 << 20,
             cached_size_limit: None,
+            idle_time: None,
             per_thread: ThreadSettings { reuse: true, bypass_threshold: None },
             checks: Checks::default(),
             on_corruption: Box::new(print),
@@ -123,6 +125,13 @@ impl<B: Backend> PoolBuilder<B> {
     /// [opaque memory](crate::backend::OpaqueMemory).
     pub fn cached_size_limit(mut self, bytes: usize) -> Self {
         self.cached_size_limit = Some(bytes);
+        self
+    }
+
+    /// Returns the pool's free pages once nothing has been allocated or freed for `time`, or at most half as long again. A quiet
+    /// process so makes room for its neighbours. This starts a thread, which ends with the pool's last handle.
+    pub fn idle_time(mut self, time: Duration) -> Self {
+        self.idle_time = Some(time);
         self
     }
 
@@ -284,6 +293,12 @@ impl<B: Backend> PoolBuilder<B> {
             thread_cache,
             small_limit,
             separates_small,
+            // Where a pool is small, so are its mappings.
+            largest_gap: ranges
+                .and_then(|it| it.piece)
+                .filter(|_| self.chunk_size.is_none())
+                .map_or(0, |piece| (cap.most.min(backend.capacity) / 1024).min(piece / 2)),
+            idle_time: self.idle_time,
             per_thread,
         };
         let handlers =

@@ -125,6 +125,9 @@ impl<B: Backend> Pool<B> {
     /// the stream's memory to others more readily, and then lets go of the stream.
     pub fn on_stream(&self, stream: impl Into<B::Stream>) -> Result<Self, Error> {
         let allocator = Allocator::on_queue(self.0.allocator().pool(), stream.into())?;
+        if self.0.allocator().stream().reserves_for(allocator.stream().id) {
+            return Ok(self.clone());
+        }
         Ok(Self(self.0.on(Arc::new(allocator))))
     }
 

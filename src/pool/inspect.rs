@@ -54,6 +54,7 @@ impl<B: Backend> Pool<B> {
     ///
     /// Without [checks](crate::PoolBuilder::red_zones) there is nothing to verify.
     pub fn check_buffers(&self) -> Result<(), Error> {
+        self.core().check_awake()?;
         if !self.0.table().checks().reads_memory() {
             return Ok(());
         }

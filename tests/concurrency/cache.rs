@@ -42,26 +42,31 @@ fn a_cached_block_serves_only_requests_that_it_holds<B: Backend>(rig: &Rig<B>) {
 }
 
 fn a_shared_pool_refills_the_sizes_that_keep_missing<B: Backend>(rig: &Rig<B>) {
-    let most_cached = |pool: &Pool<Probe<B>>| {
+    let most_cached = |pool: &Pool<Probe<B>>, between: &dyn Fn()| {
         let (mut held, mut most) = (Vec::new(), 0);
         for count in 1..=300 {
+            between();
             held.push(pool.alloc_bytes(4000).unwrap());
             let stats = pool.stats();
-            assert_eq!((stats.live_blocks, stats.peak_live_bytes), (count, stats.live_bytes));
+            assert_eq!(stats.live_blocks, count);
+            assert!(stats.peak_live_bytes <= stats.live_bytes + 256);
             most = most.max(pool.thread_cached_bytes());
             assert!(most <= (count - 1) * 5 * KIB, "{most} after {count}");
         }
         pool.check().unwrap();
         most
     };
-    assert_eq!(most_cached(&rig.builder().build().unwrap()), 0);
+    let pool = rig.builder().build().unwrap();
+    let idle = Worker::new(&pool);
+    idle.run(|pool| use_and_drop(pool, 1));
+    pool.reset_peaks();
+    assert_eq!(most_cached(&pool, &|| ()), 0);
 
     for (bound, expected) in [(MIB, 16 * 4000..17 * 5 * KIB), (10 * KIB, 8000..10 * KIB)] {
         let pool = rig.builder().thread_cache(bound).build().unwrap();
         let other = Worker::new(&pool);
-        other.run(|pool| use_and_drop(pool, 1));
-        pool.reset_peaks();
-        let most = most_cached(&pool);
+        let most =
+            most_cached(&pool, &|| other.run(|pool| pool.alloc_bytes(1).unwrap().free().unwrap()));
         assert!(expected.contains(&most), "{most} of {bound}");
     }
 }

@@ -185,6 +185,7 @@ fn with_no_event_tracking_a_buffer_adds_one_call_to_a_launch() {
     let (pool, saxpy) = (pool_on(&home), Saxpy::load(&context));
     for stream in [&home, &side] {
         let [x, mut y] = [1.0; 2].map(|value| pool.alloc_from_slice(&[value; LEN]).unwrap());
+        home.synchronize().unwrap();
         assert_eq!(calls_of(driver, || saxpy.add_plainly(stream, &x, &mut y).unwrap()), 2 + 2);
         stream.synchronize().unwrap();
     }

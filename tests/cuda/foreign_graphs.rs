@@ -165,6 +165,7 @@ fn a_graph_keeps_a_slice_that_is_lent_off_the_captured_stream() {
         assert_all(&seen, 1.0);
 
         let mut x = elsewhere.alloc_from_slice(&[1.0f32; LEN]).unwrap();
+        elsewhere.stream().synchronize().unwrap();
         // SAFETY: the slice stays where it is, and is only filled.
         let mut fill = || unsafe { x.with_cuda_slice_mut(|slice| stream.memset_zeros(slice)) };
         let graph = captured(stream, || Ok(fill()??));

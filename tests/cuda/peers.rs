@@ -85,6 +85,7 @@ fn a_peer_writes_by_address_as_nccl_does() {
         let _early = starts_first.then(other_context);
         let pool = builder_on(&context().default_stream()).growth(growth).build().unwrap();
         let x = pool.alloc_from_slice(&[1.0f32; LEN]).unwrap();
+        pool.stream().synchronize().unwrap();
         let Some(stream) = reaching_peer().map(|far| far.default_stream()) else { return };
         // SAFETY: the buffer has that many bytes, and nothing else uses it meanwhile.
         unsafe { result::memset_d8_async(x.address() as u64, 0, x.size(), stream.cu_stream()) }

@@ -122,3 +122,25 @@ fn an_ended_admission_keeps_no_free_lists<B: Backend>(rig: &Rig<B>) {
     let _results = [(); 100].map(|()| pool.admit(MIB).unwrap().alloc_bytes(KIB).unwrap());
     assert!(audit(&pool).metadata_bytes < MIB, "{:?}", pool.stats());
 }
+
+#[test]
+fn an_admitted_task_never_queues_and_keeps_its_span_when_it_names_its_stream() {
+    let sim = device_buddy::backend::Sim::new();
+    let pool = device_buddy::Pool::builder(sim.clone()).limit(64 * MIB).build().unwrap();
+    let (stream, forever) = (sim.new_stream(), std::time::Duration::MAX);
+    let task = pool.on_stream(stream.clone()).unwrap().admit(40 * MIB).unwrap();
+    task.on_stream(stream).unwrap().alloc_bytes(30 * MIB).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| pool.waiting(forever).admit(40 * MIB).map(drop).unwrap());
+        while pool.stats().waiting_requests == 0 {
+            std::thread::yield_now();
+        }
+        let patient = task.waiting(std::time::Duration::from_secs(60));
+        let start = std::time::Instant::now();
+        patient.admit(MIB).unwrap();
+        patient.on_stream(sim.new_stream()).unwrap().alloc_bytes(MIB).unwrap();
+        let waited = start.elapsed();
+        drop((patient, task));
+        assert!(waited.as_secs() < 60);
+    });
+}

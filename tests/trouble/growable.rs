@@ -2,8 +2,8 @@
 
 use crate::{moving::comb, rig::*};
 use device_buddy::{
-    Error, Reason, Shortage,
-    backend::{Backend, Sim},
+    Error, Growable, Pool, Reason, Shortage,
+    backend::{Addressable, Backend, Host, Sim},
 };
 
 on_addressable_backends!(
@@ -11,6 +11,12 @@ on_addressable_backends!(
     it_takes_idle_memory_and_stops_at_the_limit,
     its_elements_count_against_its_budget,
     it_appends_all_or_nothing,
+    its_capacity_is_kept_until_it_is_given_up,
+    the_next_one_takes_its_pages_but_not_its_contents,
+    spare_pages_go_to_whoever_needs_them,
+    it_and_blocks_take_each_others_pages_until_both_are_needed,
+    it_becomes_any_other_kind_of_buffer,
+    an_admission_pays_for_its_pages,
     idle_bytes_short_of_a_page_are_not_called_fragmented,
 );
 on_sim!(it_shrinks_only_after_the_work_on_it);
@@ -91,14 +97,14 @@ fn idle_bytes_short_of_a_page_are_not_called_fragmented<B: Backend>(rig: &Rig<B>
 
 #[test]
 fn addresses_that_cannot_be_had_are_the_request() {
-    let pool = device_buddy::Pool::builder(device_buddy::backend::Host::new()).build().unwrap();
+    let pool = Pool::builder(Host::new()).build().unwrap();
     let refused = refusal(pool.alloc_growable::<u8>(1 << 60));
     assert_eq!((refused.reason, refused.requested), (Reason::TooLarge, 1 << 60));
 }
 
 #[test]
 fn growth_that_the_pool_refuses_leaves_the_budgets_peak() {
-    let pool = device_buddy::Pool::builder(Sim::new()).limit(4 * MIB).build().unwrap();
+    let pool = Pool::builder(Sim::new()).limit(4 * MIB).build().unwrap();
     let budget = pool.budget("cache", GIB);
     let mut cache = budget.alloc_growable::<u8>(GIB).unwrap();
     cache.resize(MIB).unwrap();
@@ -116,4 +122,160 @@ fn it_shrinks_only_after_the_work_on_it(rig: &Rig<Sim>) {
     let _copy = reader.alloc_uninit(4 * MIB).unwrap().init_from(&cache).unwrap();
     cache.resize(0).unwrap();
     assert_eq!((sim.stats().host_waits, audit(&pool).reserved_bytes), (1, 4 * MIB));
+}
+
+fn its_capacity_is_kept_until_it_is_given_up<B: Backend>(rig: &Rig<B>) {
+    let budget = rig.pool().budget("cache", GIB);
+    let mut cache = budget.alloc_growable::<u16>(GIB).unwrap();
+    cache.reserve(4 * MIB).unwrap();
+    let before = audit(&budget);
+    assert_eq!(
+        (cache.len(), cache.capacity(), budget.usage().requested_bytes),
+        (0, 4 * MIB, 8 * MIB)
+    );
+    (1..=3).for_each(|value| cache.push(value).unwrap());
+    cache.truncate(2);
+    cache.truncate(100);
+    cache.resize(4).unwrap();
+    assert_holds(
+        cache.view(..).unwrap().cast::<u8>().unwrap(),
+        bytemuck::cast_slice(&[1u16, 2, 0, 0]),
+    );
+    assert_eq!(audit(&budget), before);
+
+    cache.shrink_to_fit().unwrap();
+    let (after, page) = (audit(&budget), budget.backend().properties().ranges.unwrap().page);
+    assert_eq!(
+        (after.growable_bytes, after.page_rounding_bytes, after.requested_bytes),
+        (page, page - 8, 8)
+    );
+    assert_eq!(
+        (after.reserved_bytes, after.backend_calls),
+        (before.reserved_bytes, before.backend_calls)
+    );
+    assert_fails!(cache.reserve(GIB), Error::OutOfBounds { .. });
+    assert_fails!(cache.reserve(usize::MAX), Error::TooLarge { .. });
+}
+
+fn the_next_one_takes_its_pages_but_not_its_contents<B: Backend>(rig: &Rig<B>) {
+    let pool = rig.pool();
+    pool.alloc_growable::<u8>(900 * MIB).unwrap().extend_from_slice(&vec![9; 3 * MIB]).unwrap();
+    let calls = audit(&pool).backend_calls;
+    let mut next = pool.alloc_growable::<u8>(800 * MIB).unwrap();
+    for len in [8, 2 * MIB + 8, 3 * MIB] {
+        next.resize(len).unwrap();
+        assert_holds(next.view(len - 8..).unwrap(), &[0; 8]);
+    }
+    assert_eq!(audit(&pool).backend_calls, calls);
+}
+
+fn spare_pages_go_to_whoever_needs_them<B: Backend>(rig: &Rig<B>) {
+    let pool = rig.pool_with(|pool| pool.limit(16 * MIB));
+    pool.alloc_growable::<u8>(GIB).unwrap().reserve(rig.filling(16 * MIB)).unwrap();
+    let mut short = pool.alloc_growable::<u8>(GIB).unwrap();
+    short.extend_from_slice(&[1, 2]).unwrap();
+    let mut other = pool.alloc_growable::<u8>(GIB).unwrap();
+    other.reserve(rig.filling(6 * MIB)).unwrap();
+    let _block = pool.alloc_bytes(rig.filling(8 * MIB)).unwrap();
+    assert_holds(short.as_view(), &[1, 2]);
+}
+
+fn it_and_blocks_take_each_others_pages_until_both_are_needed<B: Backend>(rig: &Rig<B>) {
+    let size = rig.filling(16 * MIB);
+    let block = |pool: &Pool<_>| drop(pool.alloc_bytes(size).unwrap());
+    let cache = |pool: &Pool<_>| pool.alloc_growable::<u8>(GIB).unwrap().reserve(size).unwrap();
+    for [first, second] in [[&block as &dyn Fn(&Pool<_>), &cache], [&cache, &block]] {
+        let pool = rig.pool_with(|pool| pool.chunk_size(2 * MIB));
+        [first, second].iter().for_each(|step| step(&pool));
+        assert!(audit(&pool).peak_reserved_bytes <= 18 * MIB, "{:?}", audit(&pool));
+        [first, second].iter().for_each(|step| step(&pool));
+        let calls = audit(&pool).backend_calls;
+        [first, second].iter().for_each(|step| step(&pool));
+        assert_eq!(audit(&pool).backend_calls, calls);
+    }
+}
+
+fn it_becomes_any_other_kind_of_buffer<B: Backend<Memory: Addressable>>(rig: &Rig<B>) {
+    let pool = rig.pool();
+    let filled = || {
+        let mut cache = pool.alloc_growable::<u8>(101).unwrap();
+        cache
+            .reserve(50)
+            .and_then(|()| cache.extend_from(&pool.alloc_from_slice(&[1u8; 6])?))
+            .unwrap();
+        cache
+    };
+    let mut pairs = filled().cast::<u32>().unwrap_err().into_inner().cast::<u16>().unwrap();
+    pairs.push(0).unwrap();
+    assert_eq!((pairs.len(), pairs.capacity(), pairs.max_len()), (4, 25, 50));
+    assert_holds(filled().into_shared().as_view(), &[1; 6]);
+    let address = filled().into_raw();
+    // SAFETY: the address is that of a raw block, which is not used again.
+    unsafe { pool.free_raw(address) }.unwrap();
+    pairs.free().unwrap();
+    assert_eq!((audit(&pool).live_bytes, audit(&pool).growable_bytes), (0, 0));
+}
+
+fn an_admission_pays_for_its_pages<B: Backend>(rig: &Rig<B>) {
+    for limit in [26 * MIB, GIB] {
+        let pool = rig.pool_with(|pool| pool.limit(limit).growth(device_buddy::Growth::Range));
+        let task = pool.admit(20 * MIB).unwrap();
+        let mut cache = task.alloc_growable::<u8>(GIB).unwrap();
+        (0..4).for_each(|_| cache.resize(cache.len() + 5 * MIB).unwrap());
+        assert_eq!(refusal(cache.push(0)).cause, Shortage::Budget);
+        pool.trim().unwrap();
+        assert!(audit(&pool).reserved_bytes <= 30 * MIB, "{:?}", audit(&pool));
+    }
+}
+
+#[test]
+fn a_refusal_says_where_whole_pages_are_the_cause() {
+    let pool = Pool::builder(Sim::new()).limit(8 * MIB).build().unwrap();
+    let start = || pool.alloc_growable::<u8>(GIB).and_then(|mut it| it.push(1).map(|()| it));
+    let _caches = [(); 4].map(|()| start().unwrap());
+    let refused = refusal(start());
+    assert_eq!((refused.reason, refused.growable_bytes), (Reason::PageRounding, 8 * MIB));
+    assert!(refused.to_string().contains("8.00 MiB in pages"), "{refused}");
+}
+
+#[test]
+fn a_vacant_range_changes_streams_only_once_its_work_has_ended() {
+    let sim = Sim::new();
+    let pool = Pool::builder(sim.clone()).build().unwrap();
+    let side = pool.on_stream(sim.new_stream()).unwrap();
+    let used = |pool: &Pool<Sim>| {
+        let mut cache = pool.alloc_growable::<u8>(GIB).unwrap();
+        cache.resize(MIB).map(|()| cache).unwrap()
+    };
+    sim.stall();
+    let first = used(&pool).address();
+    let other = used(&side);
+    assert_ne!(other.address(), first);
+    sim.resume();
+    assert_eq!(used(&side).address(), first);
+}
+
+#[test]
+fn its_red_zones_follow_its_end() {
+    let pool =
+        Pool::builder(Host::new()).red_zones(true).poison(true).on_misuse(|_| ()).build().unwrap();
+    let poke = |cache: &Growable<u8>, offset: isize| {
+        // SAFETY: the byte is in a red zone of the buffer's block.
+        unsafe {
+            std::ptr::with_exposed_provenance_mut::<u8>(cache.address()).offset(offset).write(0)
+        }
+    };
+    let mut cache = pool.alloc_growable::<u8>(MIB).unwrap();
+    for len in [5000, 10, 4096, 4097] {
+        cache.resize(len).and_then(|()| pool.check_buffers()).unwrap();
+        assert!(cache.iter().all(|&byte| byte == 0));
+    }
+    poke(&cache, 4097);
+    assert!(matches!(cache.push(1), Err(Error::Misuse(misuse)) if misuse.offset == 4097));
+    cache.truncate(7);
+    pool.check_buffers().unwrap();
+    poke(&cache, 7);
+    assert!(
+        matches!(cache.free(), Err(Error::Misuse(misuse)) if (misuse.offset, misuse.size) == (7, 7))
+    );
 }

@@ -23,6 +23,7 @@ mod holders;
 mod isolation;
 mod limits;
 mod moving;
+mod pages;
 mod poison;
 mod reasons;
 mod red_zones;

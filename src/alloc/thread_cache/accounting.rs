@@ -6,7 +6,7 @@ use crate::{
         config::{HandleOf, IdOf, has_slab},
         holders::{ANONYMOUS, HolderId},
         request::Request,
-        stats::Load,
+        stats::{Load, TrustedPeak},
         taken::Issued,
         tally::Tally,
     },
@@ -47,16 +47,18 @@ impl Accounting {
     }
 
     /// Flushes the load if it has risen by more than `tolerance`. False, with nothing done, if that would take the
-    /// pool's live bytes past `trusted_peak`.
+    /// pool's load past `trusted_peak`.
     #[inline(always)]
     pub fn keep_within<B: Backend>(
         &mut self,
         tolerance: usize,
         blocks: &mut Blocks<B>,
-        trusted_peak: usize,
+        trusted_peak: TrustedPeak,
     ) -> bool {
         if self.load.live.peak() > tolerance {
-            if blocks.load().live.now() + self.load.live.now() > trusted_peak {
+            if trusted_peak
+                .is_passed_by(blocks.load(), [self.load.live.now(), self.load.requested.now()])
+            {
                 return false;
             }
             self.flush_load(blocks);

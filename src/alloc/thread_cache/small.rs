@@ -51,14 +51,44 @@ impl<B: Backend> Stack<B> {
 }
 
 #[inline(always)]
-fn stack_index(heap: usize, size: usize) -> usize {
-    heap * CLASSES + bin_of(size) / 4
+fn stack_index(heap: usize, size: usize) -> StackIndex {
+    (heap, bin_of(size) / 4)
+}
+
+/// A stream heap and a size class.
+type StackIndex = (usize, usize);
+
+/// The stacks of each stream heap that has had a block here.
+struct Stacks<B: Backend> {
+    by_heap: Vec<Vec<Stack<B>>>,
+    /// The stacks that they all have memory for.
+    capacity: usize,
+}
+
+impl<B: Backend> Stacks<B> {
+    #[inline(always)]
+    fn get_mut(&mut self, (heap, class): StackIndex) -> Option<&mut Stack<B>> {
+        self.by_heap.get_mut(heap)?.get_mut(class)
+    }
+
+    fn get_or_add(&mut self, (heap, class): StackIndex) -> &mut Stack<B> {
+        if heap >= self.by_heap.len() {
+            self.by_heap.resize_with(heap + 1, Vec::new);
+        }
+        let stacks = &mut self.by_heap[heap];
+        if class >= stacks.len() {
+            self.capacity -= stacks.capacity();
+            stacks.resize_with(class + 1, Stack::default);
+            self.capacity += stacks.capacity();
+        }
+        &mut stacks[class]
+    }
 }
 
 pub struct SmallBlocks<B: Backend> {
-    stacks: Vec<Stack<B>>,
+    stacks: Stacks<B>,
     /// The stacks that have memory of their own. All others are empty.
-    used_stacks: Vec<usize>,
+    used_stacks: Vec<StackIndex>,
     /// The blocks that all stacks have memory for.
     capacity: usize,
     /// The bytes of the blocks, and the most that they may be.
@@ -71,7 +101,14 @@ pub struct SmallBlocks<B: Backend> {
 impl<B: Backend> SmallBlocks<B> {
     pub fn new(bound: usize, largest: usize) -> Self {
         let largest = largest.min(2 * MAX_CACHED_SIZE - 1);
-        Self { stacks: Vec::new(), used_stacks: Vec::new(), capacity: 0, bytes: 0, bound, largest }
+        Self {
+            stacks: Stacks { by_heap: Vec::new(), capacity: 0 },
+            used_stacks: Vec::new(),
+            capacity: 0,
+            bytes: 0,
+            bound,
+            largest,
+        }
     }
 
     pub fn bytes(&self) -> usize {
@@ -137,11 +174,8 @@ impl<B: Backend> SmallBlocks<B> {
     }
 
     /// Makes room for `count` more blocks.
-    fn prepare_stack(&mut self, index: usize, count: usize) {
-        if index >= self.stacks.len() {
-            self.stacks.resize_with((index + 1).next_multiple_of(CLASSES), Stack::default);
-        }
-        let stack = &mut self.stacks[index].blocks;
+    fn prepare_stack(&mut self, index: StackIndex, count: usize) {
+        let stack = &mut self.stacks.get_or_add(index).blocks;
         let before = stack.capacity();
         if before == 0 {
             self.used_stacks.push(index);
@@ -182,10 +216,10 @@ impl<B: Backend> SmallBlocks<B> {
         size: usize,
     ) {
         let (index, size) = (stack_index(heap, size), self.largest_of_class(blocks, size));
-        let batch = self.stacks.get(index).map_or(0, |stack| stack.batch);
+        let batch = self.stacks.get_mut(index).map_or(0, |stack| stack.batch);
         // The room beyond the batch is for frees, which would otherwise take the lock to make it.
         self.prepare_stack(index, 2 * batch + 1);
-        self.stacks[index].batch = (batch + 1).min(BATCH_BLOCKS).min(BATCH_BYTES / size);
+        self.stacks.get_or_add(index).batch = (batch + 1).min(BATCH_BLOCKS).min(BATCH_BYTES / size);
         for _ in 0..batch {
             if self.bytes + size > self.bound || blocks.is_full() {
                 return;
@@ -213,15 +247,15 @@ impl<B: Backend> SmallBlocks<B> {
     /// most room for the fewest later misses.
     pub fn evict_quarter(&mut self, blocks: &mut Blocks<B>) -> usize {
         let (before, goal) = (self.bytes, self.bytes - self.bytes.div_ceil(4));
-        self.used_stacks.sort_unstable_by_key(|&index| (Reverse(index % CLASSES), index));
+        self.used_stacks.sort_unstable_by_key(|&index| (Reverse(index.1), index.0));
         for &index in &self.used_stacks {
-            self.stacks[index].batch = 0;
+            self.stacks.get_or_add(index).batch = 0;
             while self.bytes > goal
-                && let Some(Cached { block, size }) = self.stacks[index].blocks.pop()
+                && let Some(Cached { block, size }) = self.stacks.get_or_add(index).blocks.pop()
             {
                 self.bytes -= size;
                 // SAFETY: the cache owned the block, with its references, and no longer lists it.
-                unsafe { blocks.free_one_cached(index / CLASSES, block, size) };
+                unsafe { blocks.free_one_cached(index.0, block, size) };
             }
         }
         self.release_empty_stacks();
@@ -235,7 +269,7 @@ impl<B: Backend> SmallBlocks<B> {
 
     /// Frees the blocks of one stream heap.
     pub fn evict_heap(&mut self, blocks: &mut Blocks<B>, heap: usize) {
-        let stacks = self.stacks.get_mut(heap * CLASSES..(heap + 1) * CLASSES).unwrap_or_default();
+        let stacks = self.stacks.by_heap.get_mut(heap).map_or(&mut [][..], |stacks| stacks);
         for Cached { block, size } in
             stacks.iter_mut().flat_map(|it| it.remove_oldest(it.blocks.len()))
         {
@@ -250,7 +284,7 @@ impl<B: Backend> SmallBlocks<B> {
     fn evict(&mut self, blocks: &mut Blocks<B>, count: impl Fn(usize) -> usize) -> usize {
         let before = self.bytes;
         for &index in &self.used_stacks {
-            let (stack, heap) = (&mut self.stacks[index], index / CLASSES);
+            let (stack, heap) = (self.stacks.get_or_add(index), index.0);
             for Cached { block, size } in stack.remove_oldest(count(stack.blocks.len())) {
                 self.bytes -= size;
                 // SAFETY: the cache owned the block, with its references, and no longer lists it.
@@ -266,7 +300,7 @@ impl<B: Backend> SmallBlocks<B> {
     fn release_empty_stacks(&mut self) {
         if self.used_stacks.len() > 2 * CLASSES {
             self.used_stacks.retain(|&index| {
-                let stack = &mut self.stacks[index];
+                let stack = self.stacks.get_or_add(index);
                 if stack.blocks.is_empty() {
                     self.capacity -= std::mem::take(stack).blocks.capacity();
                 }
@@ -276,6 +310,8 @@ impl<B: Backend> SmallBlocks<B> {
     }
 
     pub fn heap_bytes(&self) -> usize {
-        self.stacks.capacity() * size_of::<Stack<B>>() + self.capacity * size_of::<Cached<B>>()
+        self.stacks.by_heap.capacity() * size_of::<Vec<Stack<B>>>()
+            + self.stacks.capacity * size_of::<Stack<B>>()
+            + self.capacity * size_of::<Cached<B>>()
     }
 }

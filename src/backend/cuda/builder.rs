@@ -99,6 +99,7 @@ impl CudaBuilder {
         let (tails, pending, released, unfenced, registered, has_unrecorded_work) =
             Default::default();
         Ok(Cuda {
+            staging: Default::default(),
             tails,
             peers,
             pending,

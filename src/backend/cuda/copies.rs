@@ -56,18 +56,11 @@ fn queue<const N: usize>(
     })
 }
 
-/// Queues a copy with borrowed host memory, and waits for it. That memory may be pinned, and then the
-/// driver reaches it after the call has returned.
-fn queue_and_wait(
-    owner: &CudaStream,
-    operand: Operand<'_>,
-    work: impl FnOnce(Stream<'_>) -> Result<(), BackendError>,
-) -> Result<(), BackendError> {
-    queue(owner, Capturable::Never, [operand], |stream| {
-        work(stream)?;
-        // After a failed wait the copy could outlive the borrow.
-        retry_if_transient(|| stream.synchronize())
-    })
+/// Waits for a copy with borrowed host memory. That memory may be pinned, and then the driver reaches it after the call has
+/// returned.
+fn wait_for_copy(stream: Stream<'_>) -> Result<(), BackendError> {
+    // After a failed wait the copy could outlive the borrow.
+    retry_if_transient(|| stream.synchronize())
 }
 
 /// # Safety
@@ -85,9 +78,14 @@ pub unsafe fn fill(target: Span<'_, Cuda>, value: u8) -> Result<(), BackendError
 /// The caller has `target` exclusively, and `source` is as long.
 pub unsafe fn write(target: Span<'_, Cuda>, source: &[u8]) -> Result<(), BackendError> {
     let (to, from) = (target.address as u64, source.as_ptr().cast());
-    // SAFETY: the target is the caller's alone, and `source` is borrowed until the copy has ended.
-    queue_and_wait(target.stream.owner(), target.operand(Write), |stream| unsafe {
-        call!(cuMemcpyHtoDAsync_v2(to, from, target.size, stream.raw()))
+    queue(target.stream.owner(), Capturable::Never, [target.operand(Write)], |stream| {
+        // SAFETY: the target is the caller's alone, and `queue` has made its stream's context current.
+        if unsafe { target.backend.staging.upload(stream, target.stream.events(), to, source) }? {
+            return Ok(());
+        }
+        // SAFETY: the target is the caller's alone, and `source` is borrowed until the copy has ended.
+        unsafe { call!(cuMemcpyHtoDAsync_v2(to, from, target.size, stream.raw())) }?;
+        wait_for_copy(stream)
     })
 }
 
@@ -100,9 +98,10 @@ pub unsafe fn read(
     target: &mut [u8],
 ) -> Result<(), BackendError> {
     let (to, from) = (target.as_mut_ptr().cast(), source.address as u64);
-    // SAFETY: the source is live, and `target` is borrowed until the copy has ended.
-    queue_and_wait(owner, source.operand(Read), |stream| unsafe {
-        call!(cuMemcpyDtoHAsync_v2(to, from, source.size, stream.raw()))
+    queue(owner, Capturable::Never, [source.operand(Read)], |stream| {
+        // SAFETY: the source is live, and `target` is borrowed until the copy has ended.
+        unsafe { call!(cuMemcpyDtoHAsync_v2(to, from, source.size, stream.raw())) }?;
+        wait_for_copy(stream)
     })
 }
 

@@ -91,7 +91,7 @@ pub fn mark(stream: Stream<'_>, events: &Arc<EventCache>) -> Result<Event, Backe
 
 /// Another thread may begin to capture a created stream at any moment. A record does that capture
 /// no harm, but its event is then of no use.
-fn record(stream: Stream<'_>, events: &Arc<EventCache>) -> Result<Event, BackendError> {
+pub fn record(stream: Stream<'_>, events: &Arc<EventCache>) -> Result<Event, BackendError> {
     let event = stream.record_new(events)?;
     if stream.was_created()
         && let Err(error) = stream.refuse_capture()

@@ -28,6 +28,7 @@ mod raw;
 mod raw_proxy;
 mod recording;
 mod registry;
+mod staging;
 mod stream;
 mod synchronize;
 mod tail;
@@ -74,6 +75,7 @@ use usage::{Flags, Usage};
 /// [`interop::cudarc`](crate::interop::cudarc) for copies, kernels and other streams.
 #[derive(Debug)]
 pub struct Cuda {
+    staging: staging::Staging,
     tails: tail::Tails,
     peers: peers::Peers,
     pending: synchronize::PendingUses,

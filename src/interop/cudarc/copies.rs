@@ -66,7 +66,7 @@ macro_rules! copies {
             ) -> Result<(), Error> {
                 let source = self.as_view();
                 source.check_room(target.len())?;
-                let Some(span) = source.span() else { return Ok(()) };
+                let Some(span) = source.span()? else { return Ok(()) };
                 source.as_cudarc(stream, |check| {
                     // SAFETY: the slice goes only to a copy on `stream`, before its guard is dropped.
                     let (target, mut guard) = unsafe { target.stream_synced_mut_slice(stream) };
@@ -89,7 +89,7 @@ macro_rules! copies {
             /// cudarc's `clone_dtoh`: like [`read_to_vec`](Self::read_to_vec), on `stream`.
             pub fn clone_dtoh(&self, stream: &CudaStream) -> Result<Vec<T>, Error> {
                 let mut values = zeroed_vec(self.len())?;
-                let Some(span) = self.as_view().span() else { return Ok(values) };
+                let Some(span) = self.as_view().span()? else { return Ok(values) };
                 let target = bytemuck::cast_slice_mut(&mut values);
                 // SAFETY: a view is initialised, and the lengths are equal.
                 self.allocation.checked(unsafe { copies::read(stream, span, target) })?;
@@ -105,7 +105,7 @@ macro_rules! copies {
             ) -> Result<(), Error> {
                 let source = self.as_view();
                 source.check_room(target.len())?;
-                let Some(span) = source.span() else { return Ok(()) };
+                let Some(span) = source.span()? else { return Ok(()) };
                 source.as_cudarc(stream, |check| {
                     let (to, _guard) = target.device_ptr_mut(stream);
                     check()?;

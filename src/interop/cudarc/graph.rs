@@ -300,6 +300,7 @@ impl Graph {
     ///   both it and the graph only read.
     /// - Whatever else the work uses is still there: modules, and memory that is not a pool's.
     pub unsafe fn launch(&mut self) -> Result<(), Error> {
+        self.home.pool().core().check_awake()?;
         // SAFETY: `self` keeps the pooled memory, and the caller all else that the work uses.
         self.home.pool().check_for_loss(unsafe { self.executable.launch(&self.launches) })
     }

@@ -71,6 +71,7 @@ impl<'a> OnStream<'a> {
         stream: &'a CudaStream,
         access: Access,
     ) -> Result<Self, Error> {
+        view.allocation.core().check_awake()?;
         let begun = view.allocation.checked(view.operand(access).begin(stream))?;
         Ok(Self { address: view.extent.address as u64, begun })
     }
@@ -107,8 +108,11 @@ macro_rules! kernel_argument {
                 let buffer: &'b _ = &*buffer;
                 let view = View { allocation: &buffer.allocation, extent: buffer.extent };
                 let backend = view.allocation.backend();
-                let begun = backend.begin_argument(&view.operand($access), &Described::new(self));
-                match view.allocation.checked(begun) {
+                let begun = view.allocation.core().check_awake().and_then(|()| {
+                    let (operand, launch) = (view.operand($access), Described::new(self));
+                    view.allocation.checked(backend.begin_argument(&operand, &launch))
+                });
+                match begun {
                     Ok(Some(placeholder)) => self.arg(placeholder),
                     Ok(None) => self.arg(&buffer.extent.address),
                     Err(error) => {

@@ -1,7 +1,7 @@
 //! Lending a buffer to code that insists on a `CudaSlice`.
 
 use crate::{
-    Buffer, Error, Pod, SharedBuffer, View, ViewMut,
+    Buffer, Error, Growable, Pod, SharedBuffer, View, ViewMut,
     backend::{
         Cuda,
         cuda::{Access, KeepCurrent, LoanStart, Operand},
@@ -19,6 +19,7 @@ struct Lent<'a, T> {
 
 impl<'a, T> Lent<'a, T> {
     fn new(view: View<'a, T, Cuda>, access: Access) -> Result<Self, Error> {
+        view.allocation.core().check_awake()?;
         let buffer = view.operand(access);
         // SAFETY: the buffer is borrowed until our drop ends the loan, or is kept by a `Loan`.
         let loan = view.allocation.checked(unsafe { LoanStart::new(&buffer, view.extent.len) })?;
@@ -93,8 +94,8 @@ macro_rules! exclusive {
     )+};
 }
 
-shared!(Buffer, SharedBuffer, View<'_>, ViewMut<'_>);
-exclusive!(Buffer, ViewMut<'_>);
+shared!(Buffer, Growable, SharedBuffer, View<'_>, ViewMut<'_>);
+exclusive!(Buffer, Growable, ViewMut<'_>);
 
 impl<T: Pod> Buffer<T, Cuda> {
     /// Like [`with_cuda_slice`](Self::with_cuda_slice), for code that has to own the slice.

@@ -60,7 +60,7 @@ use std::{ops::Range, sync::Arc};
 /// # Panics
 ///
 /// If it is a capture that keeps the use from being ordered. A stored error might go to another thread,
-/// and the work would then race with the block's earlier owner.
+/// and the work would then race with the block's earlier owner. It also panics if the buffer's pool sleeps.
 #[cold]
 #[track_caller]
 fn refuse(error: &Error, context: &CudaContext) {
@@ -69,6 +69,7 @@ fn refuse(error: &Error, context: &CudaContext) {
         "this use of a buffer must follow work on a stream that a capture bars; capture \
          through `Pool::capture`, or use `OnStream` and the buffer's own copies, which return an error"
     );
+    assert!(*error != Error::Asleep, "this buffer's pool is asleep");
     context.record_err(sys::CUresult::CUDA_ERROR_UNKNOWN.result());
 }
 

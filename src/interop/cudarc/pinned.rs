@@ -14,7 +14,9 @@ use std::cell::Cell;
 fn upload<T: Pod>(target: ViewMut<'_, T, Cuda>, source: View<'_, T, Pinned>) -> Result<(), Error> {
     equal_lengths(source.len(), target.len())?;
     let block = target.allocation;
-    let Some((target, source)) = target.as_view().span().zip(source.span()) else { return Ok(()) };
+    let Some((target, source)) = target.as_view().span()?.zip(source.span()?) else {
+        return Ok(());
+    };
     // SAFETY: the target is exclusive, and the source is initialised and as long.
     block.checked(unsafe { copies::upload(target, source) })
 }
@@ -26,7 +28,9 @@ fn download<T: Pod>(
 ) -> Result<(), Error> {
     equal_lengths(source.len(), target.len())?;
     let block = source.allocation;
-    let Some((target, source)) = target.as_view().span().zip(source.span()) else { return Ok(()) };
+    let Some((target, source)) = target.as_view().span()?.zip(source.span()?) else {
+        return Ok(());
+    };
     // SAFETY: the target is exclusive, and the source is initialised and as long.
     block.checked(unsafe { copies::download(target, source) })
 }

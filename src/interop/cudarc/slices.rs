@@ -22,7 +22,8 @@ fn device_ptr<'a, T>(
     stream: &'a CudaStream,
     access: Access,
 ) -> (CUdeviceptr, SyncOnDrop<'a>) {
-    match view.allocation.checked(view.operand(access).begin_guarded(stream)) {
+    let begin = |()| view.allocation.checked(view.operand(access).begin_guarded(stream));
+    match view.allocation.core().check_awake().and_then(begin) {
         Ok(guard) => (view.extent.address as u64, guard),
         Err(error) => {
             // A copy or a fill fails by itself on this address. An input is likely a kernel's, which would not.

@@ -5,8 +5,11 @@
 mod rig;
 
 mod checked;
+mod contents;
 mod failures;
+mod pages;
 mod pressure;
+mod sleep;
 
 use cudarc::driver::{CudaStream, result};
 use device_buddy::{Pool, backend::Cuda, interop::cudarc::Graph};

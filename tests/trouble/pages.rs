@@ -1,0 +1,64 @@
+//! Which pages a pool keeps, and when they go back.
+
+use crate::rig::*;
+use device_buddy::{
+    Pool,
+    backend::{Host, Sim},
+};
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+#[test]
+fn small_results_between_temporaries_do_not_pin_the_device() {
+    for (reserved, result) in
+        [(0, 100 * KIB), (0, MIB), (GIB, 4 * KIB), (60 * GIB, 300), (60 * GIB, 200 * KIB)]
+    {
+        let pool = Pool::builder(Sim::new().with_capacity(80 * GIB)).build().unwrap();
+        pool.reserve(reserved).unwrap();
+        let pairs = (0..1400)
+            .map(|_| (pool.alloc_bytes(50 * MIB).unwrap(), pool.alloc_bytes(result).unwrap()));
+        let (temporaries, _results): (Vec<_>, Vec<_>) = pairs.unzip();
+        drop(temporaries);
+        pool.trim().unwrap();
+        let pinned = pool.stats().reserved_bytes;
+        assert!(pinned < 8 * GIB, "{} MiB for results of {result} after {reserved}", pinned / MIB);
+    }
+}
+
+#[test]
+fn a_range_with_many_holes_still_gives_pages_for_a_request() {
+    const BLOCK: usize = 12 * KIB;
+    let pool = Pool::builder(Host::new()).thread_cache(0).limit(22_000 * BLOCK).build().unwrap();
+    let mut blocks = Vec::from_iter(std::iter::from_fn(|| pool.alloc_bytes(BLOCK - 64).ok()));
+    let mut keeps = false;
+    blocks.retain(|_| std::mem::replace(&mut keeps, true) && std::mem::take(&mut keeps));
+    pool.alloc_bytes(10_500 * BLOCK).unwrap();
+}
+
+#[test]
+fn free_pages_go_back_once_the_pool_has_been_quiet() {
+    let sim = Sim::new();
+    let pool = Pool::builder(sim.clone()).idle_time(Duration::from_millis(20)).build().unwrap();
+    let _kept = pool.alloc_bytes(2 * MIB).unwrap();
+    for _ in 0..2 {
+        drop((pool.alloc_bytes(100 * MIB).unwrap(), pool.alloc_bytes(100).unwrap()));
+        pool.alloc_growable::<u8>(GIB).unwrap().resize(10 * MIB).unwrap();
+        let start = Instant::now();
+        while pool.stats().reserved_bytes > 2 * MIB {
+            assert!(start.elapsed() < Duration::from_secs(30), "{:?}", pool.stats());
+            thread::sleep(Duration::from_millis(5));
+        }
+    }
+    drop((pool, _kept));
+    assert_eq!(sim.stats().regions, 0);
+}
+
+#[test]
+fn an_idle_time_that_has_not_passed_keeps_the_pages_and_does_not_delay_the_pools_end() {
+    let pool = Pool::builder(Sim::new()).idle_time(Duration::MAX).build().unwrap();
+    drop(pool.alloc_bytes(100 * MIB).unwrap());
+    thread::sleep(Duration::from_millis(20));
+    assert_eq!(pool.stats().reserved_bytes, 100 * MIB);
+}
