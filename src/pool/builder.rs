@@ -96,7 +96,7 @@ impl<B: Backend> PoolBuilder<B> {
     }
 
     /// The least that the pool grows by after that: by default 64 MiB for chunks, and 2 MiB for a
-    /// range. It takes less only where the limit or the backend leaves no more.
+    /// range, or on a device up to 24 MiB as the live bytes grow. It takes less only where the limit or the backend leaves no more.
     ///
     /// In [opaque memory](crate::backend::OpaqueMemory) the default is at most an eighth of the
     /// builder's [`limit`](Self::limit), so that there are chunks to keep buffers apart in.

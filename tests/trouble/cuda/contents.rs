@@ -1,7 +1,6 @@
 //! Growth, moving, sleep and wake in any order, with failing driver calls, against a copy of every buffer's contents. A fuzz
 //! target runs the same scripts.
 
-use cudarc::driver::CudaContext;
 use device_buddy::{Buffer, Contents, Error, Growable, Pool, View, backend::Cuda};
 use stand_in_cuda::Gpu;
 
@@ -98,7 +97,7 @@ fn apply(
 /// Each step of `script` is four bytes: an operation, a slot, an amount and the driver call to fail.
 pub fn run(script: &[u8]) {
     let Some(gpu) = Gpu::acquire() else { return };
-    let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
+    let stream = Cuda::open(0).unwrap().stream().context().new_stream().unwrap();
     let pool = Pool::builder(Cuda::on_stream(&stream).unwrap()).limit(32 * MIB).build().unwrap();
     let mut slots = Vec::from_iter((0..SLOTS).map(|_| None));
     for step in script.chunks_exact(4) {

@@ -1,12 +1,14 @@
 //! Turns addresses into storage, and checks each access as it is queued.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::device::Devices;
 use super::graph::Task;
 use super::history::Mode;
 use super::storage::{Piece, Storage};
 use super::timeline::{Action, Clock, QueueId};
+use super::vmm::Reservation;
 use super::{Driver, MAX_DEVICES, next_serial};
 use crate::os::DeviceAddresses;
 use crate::status::{Code, Outcome, misuse, require};
@@ -73,8 +75,11 @@ pub struct Operation {
     pub agent: Agent,
     pub reads: Vec<Piece>,
     pub writes: Vec<Piece>,
-    pub action: Option<Action>,
+    pub effect: Option<Effect>,
 }
+
+/// What an operation does, given the memory that it reads and writes.
+pub type Effect = Arc<dyn Fn(&[Piece], &[Piece]) + Send + Sync>;
 
 fn accesses<'a>(
     reads: &'a [Piece],
@@ -139,19 +144,37 @@ impl Driver {
         Ok(pieces)
     }
 
-    /// Checks that the memory which an operation was captured with is still there, and open to it.
-    pub(super) fn check_captured(&self, operation: &Operation) -> Outcome {
-        for (piece, mode) in accesses(&operation.reads, &operation.writes) {
-            let (start, len) = (piece.base + piece.range.start, piece.range.len());
-            require!(
-                self.regions.get(&piece.base).is_some_and(|region| region.serial == piece.region),
-                "{start:#x}..{:#x} was freed or unmapped after the graph captured a {} of it",
-                start + len,
-                mode.noun()
-            );
-            self.resolve(start, len, operation.agent, mode)?;
-        }
-        Ok(())
+    /// A captured operation, on the memory that is at its addresses now. A graph holds only addresses, so pages may have been
+    /// mapped anew. An allocation has to be the same one: nothing promises that a later one gets its address.
+    pub(super) fn resolve_captured(&self, operation: &Operation) -> Outcome<Operation> {
+        let Operation { agent, ref reads, ref writes, ref effect } = *operation;
+        let again = |pieces: &[Piece], mode: Mode| -> Outcome<Vec<Piece>> {
+            let mut found = Vec::new();
+            for piece in pieces {
+                let (start, len) = (piece.base + piece.range.start, piece.range.len());
+                let serves = |(_, region): (usize, &Region)| {
+                    region.serial == piece.region
+                        || self
+                            .reservation_at(start)
+                            .is_some_and(|range| range.serial < piece.region)
+                };
+                require!(
+                    self.region_at(start).is_some_and(serves),
+                    "{start:#x}..{:#x} was freed or unmapped after the graph captured a {} of it",
+                    start + len,
+                    mode.noun()
+                );
+                found.extend(self.resolve(start, len, agent, mode)?);
+            }
+            Ok(found)
+        };
+        let (reads, writes) = (again(reads, Mode::Read)?, again(writes, Mode::Write)?);
+        Ok(Operation { agent, reads, writes, effect: effect.clone() })
+    }
+
+    fn reservation_at(&self, address: usize) -> Option<&Reservation> {
+        let (&base, range) = self.reservations.range(..=address).next_back()?;
+        (address - base < range.len).then_some(range)
     }
 
     /// Queues an operation, or captures it if the stream is capturing.
@@ -164,7 +187,11 @@ impl Driver {
     }
 
     pub(super) fn submit(&mut self, queue: QueueId, operation: &Operation) {
-        self.enqueue(queue, &operation.reads, &operation.writes, operation.action.clone());
+        let action = operation.effect.clone().map(|effect| {
+            let (reads, writes) = (operation.reads.clone(), operation.writes.clone());
+            Arc::new(move || effect(&reads, &writes)) as Action
+        });
+        self.enqueue(queue, &operation.reads, &operation.writes, action);
         self.timeline.count_operation(queue);
     }
 

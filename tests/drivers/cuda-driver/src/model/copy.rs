@@ -28,9 +28,9 @@ impl Driver {
             "the {len} bytes at {from:#x} and at {to:#x} overlap in memory"
         );
         if len > 0 {
-            let (reads, writes) = (source.clone(), target.clone());
-            let action = Arc::new(move || scatter(&gather(&source), &target));
-            self.issue(queue, Operation { agent, reads, writes, action: Some(action) })?;
+            let (reads, writes) = (source, target);
+            let effect = Arc::new(|from: &[Piece], to: &[Piece]| scatter(&gather(from), to));
+            self.issue(queue, Operation { agent, reads, writes, effect: Some(effect) })?;
         }
         Ok(())
     }
@@ -87,7 +87,7 @@ impl Driver {
         let queue = self.pageable_queue(stream)?;
         let agent = Agent::Copy(self.timeline.device(queue));
         let reads = self.resolve(from, len, agent, Mode::Read)?;
-        let operation = Operation { agent, reads, writes: Vec::new(), action: None };
+        let operation = Operation { agent, reads, writes: Vec::new(), effect: None };
         self.submit(queue, &operation);
         self.block_until(&self.timeline.end_of_queue(queue));
         Ok(Some(gather(&operation.reads).to_vec()))
@@ -97,9 +97,9 @@ impl Driver {
         if to.is_empty() {
             return Ok(());
         }
-        let (reads, writes) = (Vec::new(), to.clone());
-        let action = Arc::new(move || scatter(&bytes, &to));
-        self.issue(queue, Operation { agent, reads, writes, action: Some(action) })
+        let (reads, writes) = (Vec::new(), to);
+        let effect = Arc::new(move |_: &[Piece], to: &[Piece]| scatter(&bytes, to));
+        self.issue(queue, Operation { agent, reads, writes, effect: Some(effect) })
     }
 
     /// A graph would keep the host pointer, and nothing could tell whether it was still valid.

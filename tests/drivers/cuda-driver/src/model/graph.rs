@@ -94,12 +94,12 @@ impl Driver {
 
         start.join(&self.timeline.mark(queue));
         let mut ends = Vec::<Clock>::new();
-        for (node, mut after) in graph.iter().zip(waits) {
+        for (node, (mut after, operation)) in graph.iter().zip(waits) {
             let branch = branches[&node.stream];
             after.join(&start);
             node.after.stamps().for_each(|earlier| after.join(&ends[earlier.tick as usize - 1]));
             self.timeline.wait(branch, &after);
-            if let Task::Run(operation) = &node.task {
+            if let Some(operation) = &operation {
                 self.submit(branch, operation);
             }
             ends.push(self.timeline.mark(branch));
@@ -112,13 +112,13 @@ impl Driver {
         Ok(())
     }
 
-    /// Checks that a node can still run, and returns what it waits for outside the graph.
-    fn check_node(&mut self, node: &Node) -> Outcome<Clock> {
-        match &node.task {
-            Task::Fork => Ok(Clock::default()),
-            Task::Run(operation) => self.check_captured(operation).map(|()| Clock::default()),
-            Task::WaitFor(event) => self.uncaptured_clock(*event),
-        }
+    /// Checks that a node can still run, and returns what it waits for outside the graph, and its work.
+    fn check_node(&mut self, node: &Node) -> Outcome<(Clock, Option<Operation>)> {
+        Ok(match &node.task {
+            Task::Fork => (Clock::default(), None),
+            Task::Run(operation) => (Clock::default(), Some(self.resolve_captured(operation)?)),
+            Task::WaitFor(event) => (self.uncaptured_clock(*event)?, None),
+        })
     }
 
     fn launch_queue(&mut self, stream: usize) -> Outcome<QueueId> {

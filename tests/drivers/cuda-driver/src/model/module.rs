@@ -99,16 +99,15 @@ impl Driver {
         let Plan { reads, writes, compute } = (kernel.plan)(&read_arguments(kernel.parameters))?;
         let reads = self.resolve_floats(&reads, device, Mode::Read)?;
         let writes = self.resolve_floats(&writes, device, Mode::Write)?;
-        let (source, target) = (reads.clone(), writes.clone());
-        let action = Arc::new(move || {
-            let bytes = gather(&source).to_vec();
+        let effect = Arc::new(move |source: &[Piece], target: &[Piece]| {
+            let bytes = gather(source).to_vec();
             let input: Vec<_> =
                 bytes.as_chunks().0.iter().map(|&b| f32::from_ne_bytes(b)).collect();
             let output = compute(&input).into_iter().flat_map(f32::to_ne_bytes).collect();
-            scatter(&Contents::from_vec(output), &target);
+            scatter(&Contents::from_vec(output), target);
         });
         let agent = Agent::Kernel(device);
-        self.issue(queue, Operation { agent, reads, writes, action: Some(action) })
+        self.issue(queue, Operation { agent, reads, writes, effect: Some(effect) })
     }
 
     fn resolve_floats(&self, list: &[Floats], device: usize, mode: Mode) -> Outcome<Vec<Piece>> {

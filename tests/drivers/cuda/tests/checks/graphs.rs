@@ -141,7 +141,7 @@ fn memory_must_outlive_pending_and_future_launches() {
 }
 
 #[test]
-fn a_launch_needs_the_captured_mapping_and_access_to_it() {
+fn a_launch_needs_a_mapping_at_the_captured_address_and_access_to_it() {
     let Some(rig) = Rig::new() else { return };
     let start = reserve(PAGE, 0).unwrap();
     back(start, PAGE);
@@ -152,8 +152,10 @@ fn a_launch_needs_the_captured_mapping_and_access_to_it() {
     graph.launch().unwrap();
     rig.a.synchronize().unwrap();
     unmap(start, PAGE).unwrap();
-    back(start, PAGE);
     rig.refused(graph.launch(), "freed or unmapped");
+    back(start, PAGE);
+    graph.launch().unwrap();
+    assert_eq!(download(&rig.a, start, 1).unwrap(), [1]);
     tear_down(start, PAGE);
 }
 
