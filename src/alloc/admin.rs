@@ -142,11 +142,15 @@ pub(super) fn trim<B: Backend>(
     Ok(of_blocks + vacant::return_spare(growth, goal(), Whose::All)?)
 }
 
-/// A value that differs from the last call's if blocks have been allocated or freed since.
+/// A value that differs from the last call's if blocks have been allocated or freed since, or memory reserved or set aside.
 pub fn activity<B: Backend>(core: &Core<B>) -> impl PartialEq + Copy + use<B> {
     let mut locked = core.heaps.lock();
     locked.for_each_cache(|_, _| ());
-    locked.blocks().activity()
+    (
+        locked.blocks().activity(),
+        locked.blocks().streams().free_bytes().in_reservations,
+        core.pages.reserved(),
+    )
 }
 
 /// Returns the idle memory of the streams that have no work pending, and says whether that was all of them. It makes no stream
@@ -171,9 +175,8 @@ pub fn return_idle_pages<B: Backend>(core: &Core<B>) -> Result<bool, Error> {
                 Some(_) => is_done = false,
             }
         }
-        if is_done {
-            vacant::return_spare(&growth, all(), Whose::All)?;
-        }
+        vacant::return_spare(&growth, all(), Whose::Idle)?;
+        is_done &= core.heaps.lock().blocks().chunk_state().spare_pages().next(None).is_none();
         steal::forget_spent_streams(&growth);
         Ok(is_done)
     };

@@ -432,8 +432,8 @@ impl<'a, B: Backend> Chunks<'a, B> {
         Detached { chunk, region, is_range: true, spans }
     }
 
-    /// Makes what is left of `memory`, which is from `detach_spare`, spare again.
-    pub fn end_detaching_spare(&mut self, Detached { chunk, spans, .. }: Detached<B>) {
+    /// Makes what is left of `memory`, which is from `detach_spare`, spare again. Says whether its range is vacant.
+    pub fn end_detaching_spare(&mut self, Detached { chunk, spans, .. }: Detached<B>) -> bool {
         spans.into_iter().for_each(|span| self.mappings(chunk).insert(span));
         let backing = self.arena.data_mut(chunk);
         (backing.used_end, backing.is_detaching) =
@@ -442,6 +442,7 @@ impl<'a, B: Backend> Chunks<'a, B> {
         if range.start + range.len == range.data.mapped_end() {
             self.state.spare_pages.unlist(chunk);
         }
+        self.state.spare_pages.is_vacant(chunk)
     }
 
     /// Shortens the ranges that end in a hole, and lists all of them.

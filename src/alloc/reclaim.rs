@@ -95,8 +95,11 @@ enum Progress<T> {
     Restart,
 }
 
-/// How many times its peak a pool grows to before it makes streams wait for each other's free blocks.
+/// How many times its peak a pool grows to before it makes streams wait for each other's free blocks, and takes any spare pages.
 const WORKING_SETS: usize = 3;
+
+/// With this much more again, the host waits for the work on spare pages.
+const WORTH_A_WAIT: usize = 1 << 30;
 
 /// A callback that claims to have freed something is believed this often in a row with no sign of it.
 const FRUITLESS_CALLS: usize = 8;
@@ -490,12 +493,24 @@ impl<'a, B: Backend, G: Goal<B>> Search<'a, B, G> {
         Ok(Progress::None)
     }
 
-    /// Returns as many of the other side's idle pages as the request is about to map, if that takes no wait.
+    /// Returns as many of the other side's idle pages as the request is about to map, if that takes no wait. A pool that
+    /// has far more than its peak returns spare pages in any case.
     fn exchange_idle_pages(&self) -> Result<(), Refusal> {
         let (growth @ Growth { core, lock }, need) = (self.growth(), self.need);
         let (size, own) = (need.request.size, (need.source.index, &*need.source.queue));
         if size == 0 || need.pool == SizePool::Small || need.bypasses || !self.pass.may_release {
             return Ok(());
+        }
+        // Each range keeps the pages of the longest buffer that it has had, which could add up to many times what is ever live.
+        let peak = core.lock().blocks().load().live.peak().saturating_add(size);
+        if core.pages.reserved() > peak.saturating_mul(WORKING_SETS) {
+            let goal = core.pages.reserved() - peak * (WORKING_SETS - 1);
+            let excess = Excess { goal, spare: None, keeps: true, least: Least::Priced };
+            let whose =
+                if goal > peak.saturating_add(WORTH_A_WAIT) { Whose::All } else { Whose::Idle };
+            if vacant::return_spare(growth, excess, whose)? > 0 {
+                return Ok(());
+            }
         }
         let (exchange, may_take) = lock.exchange.get().after_need_of(G::SIDE);
         lock.exchange.set(exchange);

@@ -33,7 +33,7 @@ pub unsafe fn sleep<B: Backend>(allocator: &Allocator<B>, saves: bool) -> Result
         let (before, mut state) = (core.pages.reserved(), growth.lock.sleeping.borrow_mut());
         if state.is_none() {
             admin::trim(growth, stream, 0)?;
-            core.backend().synchronize()?;
+            core.backend().synchronize().and_then(|()| admin::drain_streams(core))?;
             let mut runs = runs_of(growth);
             if saves && core.config().backend.has_contents {
                 runs.iter_mut()

@@ -60,6 +60,10 @@ impl SparePages {
         Some((heap, chunk))
     }
 
+    pub fn is_vacant(&self, chunk: usize) -> bool {
+        self.heaps.contains_key(&key(chunk, false))
+    }
+
     pub fn has_vacant(&self) -> bool {
         !self.vacant.is_empty()
     }

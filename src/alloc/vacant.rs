@@ -9,6 +9,8 @@ use std::{collections::BTreeMap, sync::Arc};
 pub enum Whose {
     /// Those of vacant ranges whose streams have no work pending.
     IdleVacant,
+    /// Those of any range whose stream has no work pending.
+    Idle,
     /// Those of any range. It blocks until their streams are done with them.
     All,
 }
@@ -23,7 +25,7 @@ pub fn return_spare<B: Backend>(
     let (mut locked, mut previous, mut total) = (core.heaps.lock(), None, 0);
     while total < goal
         && let Some((listed, heap)) = locked.blocks().chunk_state().spare_pages().next(previous)
-        && (whose == Whose::All || !listed.has_block)
+        && (whose != Whose::IdleVacant || !listed.has_block)
     {
         previous = Some(listed);
         if spare.as_ref().is_some_and(|spare| spare.chunk == listed.chunk.0) {
@@ -41,7 +43,9 @@ pub fn return_spare<B: Backend>(
         let is_done = match whose {
             _ if outcome.is_err() => Ok(false),
             _ if detached.iter().all(|it| it.spans.is_empty()) => Ok(true),
-            Whose::IdleVacant => core.backend().fence(&stream.queue).map(|it| it.is_none()),
+            Whose::IdleVacant | Whose::Idle => {
+                core.backend().fence(&stream.queue).map(|it| it.is_none())
+            }
             Whose::All => core.device().drain(&stream.queue).map(|()| true),
         };
         if let Err(error) = &is_done
@@ -57,8 +61,9 @@ pub fn return_spare<B: Backend>(
             }
             total -= memory.bytes();
             let chunk = memory.chunk;
-            core.heaps.lock().blocks().chunks().end_detaching_spare(memory);
-            if may_go && outcome.is_ok() {
+            // A range that has a block may go with that at any moment from now on.
+            let is_vacant = core.heaps.lock().blocks().chunks().end_detaching_spare(memory);
+            if is_vacant && may_go && outcome.is_ok() {
                 outcome = release_if_empty(growth, chunk);
             }
         }

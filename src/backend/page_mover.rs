@@ -17,8 +17,8 @@ use std::ops::Range;
 /// - Kept memory counts as free in [`Backend::free_and_total`](super::Backend::free_and_total).
 /// - A method that fails leaves every address as it was, and none unwinds.
 pub unsafe trait PageMover {
-    /// Puts memory behind `addresses`, kept memory first, in mappings of at most `piece` bytes. Returns their sizes,
-    /// from left to right. If it fails, what it has taken so far is kept.
+    /// Puts memory behind `addresses`: kept memory of about `piece` bytes to a mapping, and then new memory in mappings of
+    /// `piece` bytes and a rest. Returns their sizes, from left to right. If it fails, what it has taken so far is kept.
     ///
     /// # Safety
     ///

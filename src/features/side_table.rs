@@ -34,6 +34,8 @@ struct Entry<B: Backend> {
     /// Set if the block's patterns have been written.
     armed: Option<Borrowed<B>>,
     recorded: Option<Box<Recorded>>,
+    /// What was found in a growable buffer's red zones before they moved. The block is retired at its free.
+    misuse: Option<Box<Misuse>>,
 }
 
 /// What may use a raw block until its free.
@@ -124,7 +126,10 @@ impl<B: Backend> SideTable<B> {
         block.hook()?;
         events::allocated(block, &info, events::kind_on(block.home()));
         let mut entries = self.entries.lock();
-        entries.insert(block.id(), Entry { info, armed, recorded: recorded().map(Box::new) });
+        entries.insert(
+            block.id(),
+            Entry { info, armed, recorded: recorded().map(Box::new), misuse: None },
+        );
         Ok(())
     }
 
@@ -152,6 +157,9 @@ impl<B: Backend> SideTable<B> {
         match block.checked(unsafe { Checker::new(block, &info) }.check_zones(self.zone))? {
             None => Ok(true),
             Some(misuse) => {
+                if let Some(entry) = self.entries.lock().get_mut(&block.id()) {
+                    entry.misuse.get_or_insert_with(|| Box::new(misuse.clone()));
+                }
                 self.report(&misuse);
                 Err(Error::Misuse(Box::new(misuse)))
             }
@@ -199,16 +207,15 @@ impl<B: Backend> SideTable<B> {
 
     /// Removes the entry of a block that will not be freed in the usual way, and gives its buffer's address.
     pub fn forget(&self, id: IdOf<B>) -> Option<usize> {
-        self.take(id).map(|(info, _)| info.payload.start)
+        self.take(id).map(|entry| entry.info.payload.start)
     }
 
-    /// Also says whether the block's patterns were written.
     #[inline]
-    fn take(&self, id: IdOf<B>) -> Option<(BufferInfo, bool)> {
+    fn take(&self, id: IdOf<B>) -> Option<Entry<B>> {
         let mut entries = self.entries.lock();
-        let Entry { info, armed, recorded } = entries.remove(&id)?;
-        recorded.inspect(|recorded| recorded.end());
-        Some((info, armed.is_some()))
+        let mut entry = entries.remove(&id)?;
+        entry.recorded.take().inspect(|recorded| recorded.end());
+        Some(entry)
     }
 
     /// The bytes of the buffer that lies within `block`, if a red zone comes first. It looks at every entry.
@@ -223,8 +230,15 @@ impl<B: Backend> SideTable<B> {
     /// The hook for a freed block that has an entry.
     pub fn on_free(block: Allocation<B>) -> Hooked<B> {
         let table = Self::of(&block);
-        let Some((info, is_armed)) = table.take(block.id()) else { return Hooked::Free(block) };
+        let Some(Entry { info, armed, misuse, .. }) = table.take(block.id()) else {
+            return Hooked::Free(block);
+        };
+        let is_armed = armed.map(drop).is_some();
         events::freed(&block, info.payload.start);
+        if let Some(misuse) = misuse {
+            Self::retire_reported(block);
+            return Hooked::Taken(Err(Error::Misuse(misuse)));
+        }
         if !is_armed || !block.core().device().may_release(block.stream()) {
             return Hooked::Free(block);
         }
@@ -261,7 +275,8 @@ impl<B: Backend> SideTable<B> {
                 MisuseKind::WriteAfterFree,
             )
         };
-        if block.checked(poison()).is_err() {
+        // An empty growable buffer may have no page to read.
+        if info.payload.is_empty() || block.checked(poison()).is_err() {
             return Hooked::Free(block);
         }
         // Another thread may free the block at once, and the pool with it.
@@ -280,10 +295,14 @@ impl<B: Backend> SideTable<B> {
 
     /// Takes a block that something has strayed into out of use for good.
     fn retire(&self, block: Allocation<B>, misuse: &Misuse) {
+        Self::retire_reported(block);
+        self.report(misuse);
+    }
+
+    fn retire_reported(block: Allocation<B>) {
         // The pool's end will not know of the block's uses.
         let has_ended = block.backend().synchronize().is_ok();
         block.retire(has_ended);
-        self.report(misuse);
     }
 
     fn report(&self, misuse: &Misuse) {

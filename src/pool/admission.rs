@@ -43,7 +43,7 @@ impl<B: Backend> Pool<B> {
     /// The bytes are one span of this handle's stream, with room for the rounding of 64 buffers, and count whole against
     /// the handle's budget. A request beyond them is refused as by a budget. One within them that the span cannot hold
     /// goes to the pool, and does not wait there. That happens on another stream, and where the
-    /// task's own frees have left only smaller gaps. A growable buffer's pages replace as much of the span.
+    /// task's own frees have left only smaller gaps. A growable buffer's pages replace as much of the span, for good.
     /// An admission within another takes its span from that one's.
     #[track_caller]
     pub fn admit(&self, bytes: usize) -> Result<Admission<B>, Error> {

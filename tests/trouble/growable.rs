@@ -272,10 +272,57 @@ fn its_red_zones_follow_its_end() {
     }
     poke(&cache, 4097);
     assert!(matches!(cache.push(1), Err(Error::Misuse(misuse)) if misuse.offset == 4097));
+    let address = cache.address();
+    assert!(matches!(cache.free(), Err(Error::Misuse(_))));
+    pool.trim().unwrap();
+
+    let mut cache = pool.alloc_growable::<u8>(MIB).unwrap();
+    assert_ne!(cache.address(), address);
+    cache.resize(100).unwrap();
     cache.truncate(7);
     pool.check_buffers().unwrap();
     poke(&cache, 7);
     assert!(
         matches!(cache.free(), Err(Error::Misuse(misuse)) if (misuse.offset, misuse.size) == (7, 7))
     );
+}
+
+#[test]
+fn an_empty_one_has_no_byte_to_poison() {
+    #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+    #[repr(C, align(4096))]
+    struct Page([u8; 4096]);
+
+    let pool = Pool::builder(Host::new()).poison(true).build().unwrap();
+    assert_eq!(pool.alloc_growable::<Page>(16).unwrap().free(), Ok(()));
+}
+
+#[test]
+fn a_few_long_requests_do_not_leave_every_range_long() {
+    let (pool, mut rng) = (Pool::builder(Sim::new()).build().unwrap(), fastrand::Rng::with_seed(2));
+    let mut caches = Vec::from_iter((0..100).map(|_| None));
+    for _ in 0..20_000 {
+        let cache = &mut caches[rng.usize(..100)];
+        *cache = None;
+        let len = if rng.usize(..100) == 0 { 64 * MIB } else { KIB };
+        cache.insert(pool.alloc_growable::<u8>(64 * MIB).unwrap()).reserve(len).unwrap();
+    }
+    let stats = pool.stats();
+    assert!(stats.peak_reserved_bytes <= 4 * stats.peak_live_bytes, "{stats:?}");
+}
+
+#[test]
+fn trims_race_with_the_drops_of_buffers_that_bypass_the_pool() {
+    let sim = Sim::new();
+    let pool = Pool::builder(sim.clone()).bypass_threshold(MIB).build().unwrap();
+    std::thread::scope(|scope| {
+        let user = scope.spawn(|| {
+            (0..3000).for_each(|_| pool.alloc_growable::<u8>(GIB).unwrap().reserve(1).unwrap())
+        });
+        while !user.is_finished() {
+            pool.trim().unwrap();
+        }
+    });
+    pool.trim().unwrap();
+    assert_eq!(sim.stats().regions, 0);
 }

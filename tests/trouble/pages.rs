@@ -37,6 +37,33 @@ fn a_range_with_many_holes_still_gives_pages_for_a_request() {
     pool.alloc_bytes(10_500 * BLOCK).unwrap();
 }
 
+fn wait_for_reserved(pool: &Pool<Sim>, bytes: usize) {
+    let start = Instant::now();
+    while pool.stats().reserved_bytes > bytes {
+        assert!(start.elapsed() < Duration::from_secs(30), "{:?}", pool.stats());
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[test]
+fn a_busy_stream_keeps_only_its_own_pages_and_is_not_waited_for_until_the_pool_sleeps() {
+    let sim = Sim::new();
+    let pool = Pool::builder(sim.clone()).idle_time(Duration::from_millis(20)).build().unwrap();
+    let side = pool.on_stream(sim.new_stream()).unwrap();
+    side.home_stream().stall();
+    let _live = side.alloc_zeroed::<u8>(2 * MIB).unwrap();
+    side.alloc_growable::<u8>(GIB).unwrap().resize(4 * MIB).unwrap();
+    pool.alloc_growable::<u8>(2 * GIB).unwrap().reserve(10 * MIB).unwrap();
+    wait_for_reserved(&pool, 6 * MIB);
+    assert_eq!((sim.stats().host_waits, pool.stats().reserved_bytes), (0, 6 * MIB));
+
+    pool.trim().unwrap();
+    side.home_stream().stall();
+    let _pending = side.alloc_zeroed::<u8>(2 * MIB).unwrap();
+    // SAFETY: no other thread has a handle, and no work was queued by address.
+    assert_eq!(unsafe { pool.sleep(device_buddy::Contents::Discard) }, Ok(4 * MIB));
+}
+
 #[test]
 fn free_pages_go_back_once_the_pool_has_been_quiet() {
     let sim = Sim::new();
@@ -45,12 +72,14 @@ fn free_pages_go_back_once_the_pool_has_been_quiet() {
     for _ in 0..2 {
         drop((pool.alloc_bytes(100 * MIB).unwrap(), pool.alloc_bytes(100).unwrap()));
         pool.alloc_growable::<u8>(GIB).unwrap().resize(10 * MIB).unwrap();
-        let start = Instant::now();
-        while pool.stats().reserved_bytes > 2 * MIB {
-            assert!(start.elapsed() < Duration::from_secs(30), "{:?}", pool.stats());
-            thread::sleep(Duration::from_millis(5));
-        }
+        wait_for_reserved(&pool, 2 * MIB);
     }
+    pool.reserve(GIB).unwrap();
+    wait_for_reserved(&pool, 2 * MIB);
+    let task = pool.admit(GIB).unwrap();
+    thread::sleep(Duration::from_millis(100));
+    drop(task);
+    wait_for_reserved(&pool, 2 * MIB);
     drop((pool, _kept));
     assert_eq!(sim.stats().regions, 0);
 }

@@ -66,7 +66,7 @@ impl Physical {
         self.release_some(&mut self.lock(), usize::MAX)
     }
 
-    /// Adds handles of at most `piece` bytes each to `run`, until they have `size` bytes.
+    /// Adds handles of about `piece` bytes each to `run`, until they have `size` bytes.
     fn gather(
         &self,
         handles: &mut Handles,
@@ -77,7 +77,10 @@ impl Physical {
         // Each run leaves a small rest. If those were always reused, mappings would shrink until each was one page.
         while let Some(&memory) = {
             let wanted = size.min(piece);
-            handles.kept.range((wanted / 2, 0)..=(wanted, Handle::MAX)).next_back()
+            handles
+                .kept
+                .range((wanted / 2, 0)..=(size.min(piece + piece / 2), Handle::MAX))
+                .next_back()
         } {
             self.take_kept(handles, memory);
             run.push(memory);
