@@ -125,8 +125,7 @@ pub enum Least {
     Priced,
     /// One that also has two pages, and so surely a whole one.
     PricedTwoPages,
-    TwoPages,
-    Page,
+    Pages(usize),
 }
 
 /// What the pool knows of its chunks beyond the arena.
@@ -258,8 +257,7 @@ impl<'a, B: Backend> Chunks<'a, B> {
         let least = |holes| match least {
             Least::Priced => page.max(least_for_hole(holes)),
             Least::PricedTwoPages => page.saturating_mul(2).max(least_for_hole(holes)),
-            Least::TwoPages => page.saturating_mul(2),
-            Least::Page => page,
+            Least::Pages(count) => page.saturating_mul(count),
         };
         let without_spare = |mut free: FreeSpan<IdOf<B>>| {
             if let Some(Spare { window, .. }) =

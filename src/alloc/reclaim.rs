@@ -549,9 +549,9 @@ impl<'a, B: Backend, G: Goal<B>> Search<'a, B, G> {
             (self.growth(), self.need);
         lock.mapping_sizes.borrow_mut().note_pressure();
         let excess = |spare| Excess { goal: *missing, spare, keeps: true, least: Least::Priced };
-        // Holes are spared, and blocks that may hold no whole page are not looked at, until nothing else is left.
+        // Where holes are many, larger blocks go first. Those that may hold no whole page are looked at last.
         let give_back = |heap, spare: Option<Spare>| {
-            for least in [Least::PricedTwoPages, Least::TwoPages, Least::Page] {
+            for least in [Least::PricedTwoPages].into_iter().chain([4, 2, 1].map(Least::Pages)) {
                 let (own, excess) =
                     ((heap, &*source.queue), Excess { least, ..excess(spare.clone()) });
                 if let returned @ 1.. = core.pages.return_idle(lock, &core.heaps, own, excess)? {

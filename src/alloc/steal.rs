@@ -15,9 +15,6 @@ use crate::backend::{Backend, BackendError};
 /// block for each request.
 pub const BATCH: usize = 32;
 
-/// With more streams than this, one that has lost all its free blocks gives up the host memory of its bins too.
-const STREAMS_KEEPING_BINS: usize = 64;
-
 /// Takes a batch of the free blocks that other streams are done with, and says whether there may be more. It fences the
 /// rest for next time. It gives up after a few busy streams, and the next call goes on from there.
 pub fn finished<B: Backend>(growth: &Growth<'_, B>, destination: &Stream<B>) -> bool {
@@ -71,10 +68,6 @@ fn take_if_finished<B: Backend>(
     match core.backend().fence(&source.queue) {
         Ok(None) => {
             transfer(epochs);
-            let mut locked = core.heaps.lock();
-            if locked.blocks().streams().count() > STREAMS_KEEPING_BINS {
-                locked.blocks().streams().release_lists(source.index);
-            }
             return true;
         }
         Ok(Some(fence)) => keep((fence, epochs)),

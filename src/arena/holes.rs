@@ -17,6 +17,9 @@ pub struct FreeSpan<I> {
 /// With more holes than this, a request looks only at some of them.
 const HOLES_SEARCHED: usize = 64;
 
+/// Among more holes than this, the closest few are nearly as good as any.
+const MANY_HOLES: usize = 4096;
+
 /// Part of a chunk, and whether it is a hole rather than free.
 pub type Tile = (Range<usize>, bool);
 
@@ -40,10 +43,10 @@ impl<S: Store, T> Heap<S, T> {
     /// The holes that a request of `size` bytes should consider, as chunks and starts. Where there are
     /// many, those are the closest to it in size.
     pub fn holes_for(&self, size: usize) -> Vec<(usize, usize)> {
+        let most = if self.holes.len() > MANY_HOLES { HOLES_SEARCHED / 8 } else { HOLES_SEARCHED };
         let smaller = self.holes.range(..(size, 0, 0)).rev();
         let larger = self.holes.range((size, 0, 0)..);
-        let mut chosen =
-            Vec::from_iter(larger.take(HOLES_SEARCHED).chain(smaller.take(HOLES_SEARCHED)));
+        let mut chosen = Vec::from_iter(larger.take(most).chain(smaller.take(most)));
         chosen.sort_unstable_by_key(|&&(_, chunk, start)| (chunk, start));
         chosen.into_iter().map(|&(_, chunk, start)| (chunk, start)).collect()
     }
