@@ -12,7 +12,7 @@ use std::{alloc::System, env, fs, hint::black_box, process::Command, time::Insta
 
 /// Each trace is scaled down to this peak, which is still well above the processor's caches.
 const PEAK: usize = 256 << 20;
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 2;
 /// Holds a contestant's number and a trace's in a child.
 const CHILD: &str = "WRITTEN_CHILD";
 
@@ -46,6 +46,8 @@ fn main() -> Outcome {
     for (index, workload) in workloads.iter().enumerate() {
         let mut best = [[f64::INFINITY; 3]; CONTESTANTS.len()];
         for contestant in (0..CONTESTANTS.len()).cycle().take(ROUNDS * CONTESTANTS.len()) {
+            // In a virtual machine, huge pages cost several times as much unless the last process has just had them.
+            spawn_child(0, index)?;
             let figures = spawn_child(contestant, index)?;
             best[contestant] = [0, 1, 2].map(|at| figures[at].min(best[contestant][at]));
         }
