@@ -11,10 +11,11 @@ use super::{
     need::Need,
     observer::PoolEvent,
     recycle::{self, PROBES},
-    refusal::{Refusal, Spare},
+    refusal::{Cause, Refusal, Spare},
     reports::{self, Shortfall},
     steal,
     stream::SizePool,
+    stream_heaps::UNUSED,
     vacant::{self, Whose},
     wait::Wait,
 };
@@ -375,6 +376,7 @@ impl<'a, B: Backend, G: Goal<B>> Search<'a, B, G> {
                 locked.blocks().require_gaps(false);
                 Progress::Retry
             }
+            Step::StealEverything if self.is_stealing_futile() => Progress::None,
             Step::StealEverything => {
                 steal::everything(self.growth(), need.source)?;
                 Progress::Retry
@@ -413,6 +415,35 @@ impl<'a, B: Backend, G: Goal<B>> Search<'a, B, G> {
             locked.for_each_cache(|_, _| ());
             passes_ceiling(&mut locked)
         }
+    }
+
+    /// Whether all free blocks are in one other heap, where they have merged already, and too small to serve the request or to go back.
+    /// Two streams that are refused in turn would otherwise move them all each time.
+    fn is_stealing_futile(&self) -> bool {
+        let Some(Refusal::Short { cause, missing, .. }) = self.pass.refusal else { return false };
+        let (pages, own) = (&self.core.pages, self.need.source.index);
+        let page = self.core.config().backend.ranges.map_or(usize::MAX, |ranges| ranges.page);
+        // Such blocks beside a hole could still save the request a page at either end.
+        let has_no_page =
+            cause == Cause::Limit && pages.cap().most.saturating_sub(pages.reserved()) < page;
+        let may_save_pages =
+            self.core.config().ranges.is_some() && !has_no_page && missing / 2 <= page;
+
+        let mut locked = self.core.heaps.lock();
+        let has_pending = locked.deferred().oldest_from(0).next().is_some();
+        let streams = locked.blocks().streams();
+        if may_save_pages
+            || has_pending
+            || streams.source_count(own) != 1
+            || [own, UNUSED].iter().any(|&heap| streams.has_free_blocks(heap))
+        {
+            return false;
+        }
+        let largest = streams.largest_free();
+        let mut chunks = locked.blocks().arena().chunks();
+        largest < self.need.request.size
+            && chunks
+                .all(|(_, it)| largest < if it.data.mappings.is_some() { page } else { it.len })
     }
 
     /// The small pool leaves caches some room. It then grows now, rather than in some later step.

@@ -91,3 +91,17 @@ fn an_idle_time_that_has_not_passed_keeps_the_pages_and_does_not_delay_the_pools
     thread::sleep(Duration::from_millis(20));
     assert_eq!(pool.stats().reserved_bytes, 100 * MIB);
 }
+
+#[test]
+fn a_refusal_leaves_free_blocks_that_are_too_small_with_their_stream() {
+    let sim = Sim::new();
+    let pool = Pool::builder(sim.clone()).thread_cache(0).limit(16 * MIB).build().unwrap();
+    let side = pool.on_stream(sim.new_stream()).unwrap();
+    let blocks = Vec::from_iter(std::iter::from_fn(|| pool.alloc_bytes(128 * KIB).ok()));
+    let _kept = Vec::from_iter(blocks.into_iter().step_by(2));
+    sim.stall();
+    refusal(side.alloc_bytes(MIB));
+    assert_eq!(sim.stats().device_waits, 0);
+    side.alloc_bytes(128 * KIB).unwrap();
+    assert_eq!(sim.stats().device_waits, 1);
+}
