@@ -1,4 +1,4 @@
-//! Growable buffers, which shrink and go back without the growth lock.
+//! Growable buffers, whose spare pages a trim may take at any moment.
 
 use crate::rig::{PAGE, builder, explore, finish, spawn_on, stalled};
 use device_buddy::{
@@ -47,12 +47,13 @@ fn a_growable_buffer_with_pending_work_shrinks_and_is_dropped_beside_a_trim() {
     });
 }
 
-/// What the backend does not take becomes a range of the pool's, which the trim may then release.
+/// The buffer bypasses the pool. What the backend does not take becomes a range of the pool's, which the trim may then release.
 #[test]
 fn a_growable_buffer_that_fails_to_go_back_meets_a_trim() {
     fn scenario<const SKIP: u64>(growth: Growth) {
         let pool = stalled(growth);
         pool.backend().inner.resume();
+        pool.set_thread_reuse(false);
         let mut buffer = pool.alloc_growable::<u8>(2 * PAGE).unwrap();
         buffer.resize(2 * PAGE).unwrap();
         let failure = BackendError::Call { call: "injected", code: 999 };
