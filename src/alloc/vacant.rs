@@ -33,6 +33,11 @@ pub fn return_spare<B: Backend>(
         }
         let stream = Arc::clone(locked.blocks().streams().stream(heap));
         let memory = locked.blocks().chunks().detach_spare(listed.chunk.0, goal - total);
+        if listed.has_block && memory.spans.is_empty() {
+            // Nothing keeps the range from going back with its block, then.
+            locked.blocks().chunks().end_detaching_spare(memory);
+            continue;
+        }
         total += memory.bytes();
         by_stream.entry(heap).or_insert((stream, Vec::new())).1.push(memory);
     }
