@@ -172,7 +172,9 @@ pub unsafe fn free<B: Backend>(
     let is_at_home = last_user
         .is_none_or(|user| user.id == home.id && (!user.is_graph_pool() || ptr::eq(user, home)));
     Some(Ok(Some(match take(&mut locked, address, &raw) {
-        Ok(block) if is_at_home && block.tag.is_plain() => {
+        Ok(block)
+            if is_at_home && block.tag.is_plain() && !pool.backend().marks_frees(&home.queue) =>
+        {
             let heap = home.index;
             // SAFETY: the caller owns the block, which is no longer raw.
             if !unsafe { locked.free(heap, block, holder, home.is_cached()) } {

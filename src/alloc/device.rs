@@ -179,9 +179,9 @@ impl<B: Backend> Device<B> {
         &self.backend
     }
 
-    /// Whether a stream has no work pending. A fence may take a moment to pass even then, so this gives it that.
+    /// Whether a stream's freed blocks have no work pending. A fence may take a moment to pass even then, so this gives it that.
     pub fn turns_out_idle(&self, stream: &B::Stream) -> Result<bool, BackendError> {
-        let Some(fence) = self.backend.fence(stream)? else { return Ok(true) };
+        let Some(fence) = self.backend.fence_freed(stream)? else { return Ok(true) };
         Ok(self.backend.has_passed(&fence)? || {
             std::thread::sleep(std::time::Duration::from_micros(200));
             self.backend.has_passed(&fence)?
@@ -219,6 +219,19 @@ impl<B: Backend> Device<B> {
     /// Makes later work on `stream` follow the uses that `usage` has noted.
     pub fn follow_uses(&self, stream: &B::Stream, usage: &B::Usage) -> Result<(), BackendError> {
         self.follow_all(stream, &self.backend.fences_of(usage)?)
+    }
+
+    /// Called before memory is freed to `home`, with no lock held.
+    #[inline(always)]
+    pub fn before_free(&self, home: &B::Stream) {
+        if self.backend.marks_frees(home) {
+            self.backend.mark_free(home);
+        }
+    }
+
+    /// Blocks until the work on the blocks that have been freed to `stream` has ended.
+    pub fn drain_freed(&self, stream: &B::Stream) -> Result<(), BackendError> {
+        self.backend.fence_freed(stream)?.map_or(Ok(()), |fence| self.backend.wait(&fence))
     }
 
     /// Blocks until all the work now on `stream` has ended.

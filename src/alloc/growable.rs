@@ -116,6 +116,7 @@ pub unsafe fn shrink<B: Backend>(
         return Ok(old_end);
     }
     core.device().follow_uses(block.stream(), &block.usage)?;
+    core.device().before_free(block.stream());
     resize(end)?;
     let mut locked = core.heaps.lock();
     locked.blocks().chunks().list_spare(block.chunk(), block.home().index);

@@ -47,7 +47,9 @@ pub fn exchange<B: Backend>(
     let returned = match side {
         _ if !may_take => 0,
         Side::Blocks => vacant::return_spare(growth, excess, Whose::IdleVacant)?,
-        Side::Growables if is_mostly_idle() && matches!(core.backend().fence(own.1), Ok(None)) => {
+        Side::Growables
+            if is_mostly_idle() && matches!(core.backend().fence_freed(own.1), Ok(None)) =>
+        {
             core.pages.return_idle(lock, &core.heaps, own, excess)?
         }
         Side::Growables => 0,

@@ -416,7 +416,7 @@ impl<B: Backend> Pages<B> {
     ) -> Result<usize, BackendError> {
         let page = self.config.backend.ranges.map_or(isize::MAX as usize, |ranges| ranges.page);
         let detached = heaps.lock().blocks().chunks().detach_idle(heap, &excess, page);
-        let mut outcome = if detached.is_empty() { Ok(()) } else { self.device.drain(queue) };
+        let mut outcome = if detached.is_empty() { Ok(()) } else { self.device.drain_freed(queue) };
         let mut returned = 0;
         for memory in detached {
             if outcome.is_ok() {
@@ -456,7 +456,8 @@ impl<B: Backend> Pages<B> {
                 return false;
             }
             let mut fences = locked.deferred().oldest_from(0).flat_map(|block| &block.fences);
-            let drained = streams.iter().try_for_each(|stream| self.device.drain(&stream.queue));
+            let drained =
+                streams.iter().try_for_each(|stream| self.device.drain_freed(&stream.queue));
             if let Err(error) =
                 drained.and_then(|()| fences.try_for_each(|(_, it)| backend.wait(it)))
             {

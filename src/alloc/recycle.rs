@@ -55,7 +55,7 @@ pub unsafe fn defer<B: Backend>(
 
     let mut may_release = false;
     if returns {
-        match core.backend().fence(&home.queue) {
+        match core.backend().fence_freed(&home.queue) {
             Ok(fence) => pending.fences.extend(fence.map(|fence| (home.id, fence))),
             // With no proof that the device is done, it stays as free space for its own stream.
             Err(_) => pending.returns = false,
@@ -178,7 +178,7 @@ fn free_behind_wait<B: Backend>(
 ) -> Result<bool, BackendError> {
     let follow = |pending: &PendingFree<B>, home: &Stream<B>| {
         if home.index != destination.index
-            && let Some(fence) = core.backend().fence(&home.queue)?
+            && let Some(fence) = core.backend().fence_freed(&home.queue)?
         {
             core.backend().follow(&destination.queue, &fence)?;
         }

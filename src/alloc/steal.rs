@@ -87,7 +87,7 @@ fn take_if_finished<B: Backend>(
     }
     let epochs = core.heaps.lock().blocks().streams().end_epochs(source.index);
     let Some(epochs) = epochs else { return true };
-    match core.backend().fence(&source.queue) {
+    match core.backend().fence_freed(&source.queue) {
         Ok(None) => {
             transfer(epochs);
             return true;
@@ -118,7 +118,7 @@ pub fn behind_wait<B: Backend>(
     }
     drop(locked);
 
-    let ordered = match core.backend().fence(&source.queue) {
+    let ordered = match core.backend().fence_freed(&source.queue) {
         Ok(None) => Ok(true),
         Ok(Some(fence)) => core.backend().follow(&destination.queue, &fence).map(|()| true),
         Err(BackendError::Capturing) => Ok(false),

@@ -72,10 +72,12 @@ pub fn return_spare<B: Backend>(
             _ if outcome.is_err() => Ok(false),
             _ if detached.iter().all(|it| it.spans.is_empty()) => Ok(true),
             Whose::IdleVacant | Whose::Idle => {
-                core.backend().fence(&stream.queue).map(|it| it.is_none())
+                core.backend().fence_freed(&stream.queue).map(|it| it.is_none())
             }
             Whose::Quiet => core.device().turns_out_idle(&stream.queue),
-            Whose::All | Whose::ClaimedBy(_) => core.device().drain(&stream.queue).map(|()| true),
+            Whose::All | Whose::ClaimedBy(_) => {
+                core.device().drain_freed(&stream.queue).map(|()| true)
+            }
         };
         if let Err(error) = &is_done
             && *error != BackendError::Capturing
@@ -107,7 +109,8 @@ pub fn return_own_spare<B: Backend>(
     home: &Stream<B>,
 ) -> Result<(), BackendError> {
     let mut memory = core.heaps.lock().blocks().chunks().detach_spare(chunk, usize::MAX, None);
-    let drained = if memory.spans.is_empty() { Ok(()) } else { core.device().drain(&home.queue) };
+    let drained =
+        if memory.spans.is_empty() { Ok(()) } else { core.device().drain_freed(&home.queue) };
     // SAFETY: the home stream followed all work on these pages, and has been drained.
     let outcome = drained.and_then(|()| unsafe { core.pages.release_spans(&mut memory, false) });
     core.heaps.lock().blocks().chunks().end_detaching_spare(memory);
@@ -165,7 +168,7 @@ pub fn steal<B: Backend>(
         let vacant = locked.blocks().chunks().take_vacant(chunk).expect("it is listed");
         let source = Arc::clone(locked.blocks().streams().stream(heap));
         drop(locked);
-        let is_done = matches!(core.backend().fence(&source.queue), Ok(None));
+        let is_done = matches!(core.backend().fence_freed(&source.queue), Ok(None));
         let mut locked = core.heaps.lock();
         locked.blocks().chunks().vacate(chunk, if is_done { destination.index } else { heap });
         locked.blocks().chunks().let_go(vacant);

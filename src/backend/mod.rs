@@ -224,6 +224,24 @@ pub unsafe trait Backend: Send + Sync + Sized + 'static {
     /// Marks the work queued on `stream` so far. `None` means that none is pending.
     fn fence(&self, stream: &Self::Stream) -> Result<Option<Self::Fence>, BackendError>;
 
+    /// Like [`fence`](Self::fence), but it need cover only the work on the blocks that have been freed to `stream`, and what
+    /// the stream has been made to [follow](Self::follow). The pool asks for it from any thread, to reuse or return those blocks.
+    fn fence_freed(&self, stream: &Self::Stream) -> Result<Option<Self::Fence>, BackendError> {
+        self.fence(stream)
+    }
+
+    /// Whether the pool has to call [`mark_free`](Self::mark_free). Called on every free, so it should be quick.
+    #[inline]
+    fn marks_frees(&self, home: &Self::Stream) -> bool {
+        let _ = home;
+        false
+    }
+
+    /// Called with no lock held, on the thread that is about to free memory to `home`.
+    fn mark_free(&self, home: &Self::Stream) {
+        let _ = home;
+    }
+
     /// Whether the work before `fence` has ended. Does not block.
     fn has_passed(&self, fence: &Self::Fence) -> Result<bool, BackendError>;
 

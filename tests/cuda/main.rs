@@ -6,6 +6,7 @@
 #![cfg(feature = "cuda")]
 
 mod arguments;
+mod blocking_captures;
 mod calls;
 mod captured_homes;
 mod contexts;

@@ -347,7 +347,7 @@ fn a_warm_pair_makes_few_driver_calls() {
     let [null, legacy, per_thread, home] =
         [0, 1, 2, home.cu_stream().expose_provenance()].map(|it| Raw::borrowed(&context, it));
     for (stream, calls) in
-        [(&null, 0), (&legacy, 0), (&per_thread, 2), (&home, 2), (&registered, 2), (&other, 6)]
+        [(&null, 0), (&legacy, 0), (&per_thread, 4), (&home, 2), (&registered, 2), (&other, 6)]
     {
         let pair = || stream.free(&pool, stream.try_alloc(&pool, 1000).unwrap());
         pair();

@@ -70,13 +70,17 @@ pub unsafe extern "C" fn db_on_stream(
     stream: *mut c_void,
     handle: *mut Handle,
 ) -> Status {
+    const STREAM_PER_THREAD: usize = 2;
     // SAFETY: the caller keeps the handle open, and the stream of its context alive for good.
     unsafe {
         answer(handle, || {
             let pool = cuda(pool)?;
             let on_stream =
                 pool.on_stream(pool.stream().context().wrap_borrowed_stream(stream.cast()))?;
-            pool.register_stream(stream.cast());
+            // Registering the per-thread handle would need a promise about captures.
+            if stream.addr() != STREAM_PER_THREAD {
+                pool.register_stream(stream.cast());
+            }
             open(Object::Cuda(Share { pool: on_stream, budget: None }))
         })
     }

@@ -118,6 +118,8 @@ impl Device {
             driver::has_memory_pools(ordinal).map_err(call("cuDeviceGetAttribute"))?;
         let pool =
             settings.apply(Pool::builder(Cuda::on_stream(&owner.per_thread_stream())?)).build()?;
+        // SAFETY: the per-thread stream lasts as long as the context. The hooks begin every capture through the pool.
+        unsafe { pool.register_stream(owner.per_thread_stream().cu_stream()) };
         Ok(Self { context, bridge: Bridge::new(&pool, &owner)?, pool, has_memory_pools })
     }
 }

@@ -75,6 +75,7 @@ impl<B: Backend> Allocation<B> {
         let (mut block, holder) = (self.block(), mem::replace(&mut self.holder, ANONYMOUS));
         self.has_block().then(|| self.tag = Tag::INVALID)?;
         let (core, home, is_huge) = (self.core(), self.home(), block.tag.is(BlockKind::Huge));
+        core.device().before_free(&home.queue);
         let fences = core.backend().fences_of(&self.usage).and_then(|fences| match home.parent() {
             // In a capture a fence can be waited for, but never asked about. A reservation needs its memory back at once.
             Some(_) => match core.device().follow_all(&home.queue, &fences) {
@@ -181,6 +182,7 @@ unsafe fn free_plain<B: Backend>(
 ) -> Result<(), Box<Corruption>> {
     // SAFETY: the allocation's references keep both until the cache has the block. The thread's record stays longer.
     let (core, stream) = unsafe { (&shared.as_ref().core, home.as_ref()) };
+    core.device().before_free(&stream.queue);
     if stream.is_cached()
         && let Some(local) = threads::recent(&core.heaps)
     {

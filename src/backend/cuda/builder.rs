@@ -106,6 +106,7 @@ impl CudaBuilder {
             released,
             unfenced,
             registered,
+            legacy_follower: Default::default(),
             has_unrecorded_work,
             _guards: Guards::of(home.events()),
             home,

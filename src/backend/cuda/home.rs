@@ -6,8 +6,10 @@
 
 use super::{
     event::{Event, EventCache, RawEvent},
+    freed::ThreadFrees,
     guard::GuardEvent,
     kept::KeptStream,
+    marks,
     registry::Registry,
     stream::{Stream, StreamKey},
     tail::Tail,
@@ -30,6 +32,8 @@ pub struct HomeEvents {
     tail: OnceLock<Arc<Tail>>,
     /// Set once a record has failed, after which the events prove nothing.
     has_failed: AtomicBool,
+    /// Used only for a per-thread stream.
+    pub frees: ThreadFrees,
     stream: StreamKey,
     cache: Arc<EventCache>,
 }
@@ -47,8 +51,8 @@ impl HomeEvents {
             return None;
         }
         let new = || {
-            let (own, guard, tail, has_failed) = Default::default();
-            Self { own, guard, tail, has_failed, stream, cache: Arc::clone(cache) }
+            let (own, guard, tail, has_failed, frees) = Default::default();
+            Self { own, guard, tail, has_failed, frees, stream, cache: Arc::clone(cache) }
         };
         Some(HOMES.get_or_insert((cache.key(), stream), new))
     }
@@ -57,6 +61,14 @@ impl HomeEvents {
     pub fn record(&self, stream: Stream<'_>) {
         let own = self.own.get_or_try_init(|| self.cache.take().map(Box::new));
         _ = self.check(own.and_then(|event| stream.record(event.raw())));
+    }
+
+    /// Like `record`, for a home stream that may be capturing.
+    pub fn record_outside_capture(&self, stream: Stream<'_>) -> Result<(), BackendError> {
+        marks::outside_capture(stream, |stream| {
+            self.record(stream);
+            Ok(())
+        })
     }
 
     /// The event for a guard of cudarc's to record.

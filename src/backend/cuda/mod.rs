@@ -10,6 +10,7 @@ mod driver;
 mod event;
 mod fence;
 mod foreign;
+mod freed;
 mod graph;
 mod guard;
 mod home;
@@ -83,6 +84,7 @@ pub struct Cuda {
     released: Arc<foreign::ReleasedBuffers>,
     unfenced: unfenced::UnfencedBlocks,
     registered: raw::RegisteredStreams,
+    legacy_follower: freed::LegacyFollower,
     /// Whether any buffer has had work on its home stream that no event ends. A new buffer may have
     /// that buffer's block.
     has_unrecorded_work: AtomicBool,
@@ -224,6 +226,31 @@ unsafe impl Backend for Cuda {
     fn fence(&self, queue: &CudaQueue) -> Result<Option<Fence>, BackendError> {
         queue.kept.follow_raw_frees()?;
         Ok(marks::mark_if_busy(queue.stream(), queue.events())?.map(Fence::at))
+    }
+
+    #[inline]
+    fn marks_frees(&self, queue: &CudaQueue) -> bool {
+        queue.stream().is_per_thread()
+            && self.has_unrecorded_work.load(Relaxed)
+            && !self.registered.has_per_thread()
+    }
+
+    #[cold]
+    fn mark_free(&self, queue: &CudaQueue) {
+        queue.home_events.as_ref().inspect(|events| events.frees.mark(events, queue.stream()));
+    }
+
+    fn fence_freed(&self, queue: &CudaQueue) -> Result<Option<Fence>, BackendError> {
+        let (stream, cache) = (queue.stream(), queue.events());
+        let end = match &queue.home_events {
+            _ if !stream.goes_to_legacy() => return self.fence(queue),
+            _ if !stream.is_per_thread() => self.legacy_follower.fence(cache)?,
+            _ if self.registered.has_per_thread() => return self.fence(queue),
+            Some(events) => events.frees.fence(events, stream, cache)?,
+            // The stream of no thread in particular is no block's home.
+            None => None,
+        };
+        Ok(end.map(Fence::at))
     }
 
     fn has_passed(&self, fence: &Fence) -> Result<bool, BackendError> {

@@ -1,7 +1,7 @@
 //! Streams that the backend is given by their raw handles.
 //!
-//! The legacy and per-thread streams, the home stream and the registered ones outlive the pool, so each is the home of its
-//! own blocks. Any other is valid for one call only, and has a [proxy stream](super::raw_proxy).
+//! The legacy stream, the home stream and the registered ones can be marked at any time, so each is the home of its own
+//! blocks. Any other can be named only during one call, and has a [proxy stream](super::raw_proxy).
 
 use super::{
     Cuda,
@@ -18,16 +18,28 @@ use super::{
 use crate::backend::{BackendError, Keeper};
 use cudarc::driver::sys;
 use hashbrown::HashMap;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{
+    Arc, PoisonError, RwLock,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
-/// The created streams that the user has promised not to destroy.
+/// The streams that the user lets the pool mark at any time.
 #[derive(Debug, Default)]
-pub struct RegisteredStreams(RwLock<HashMap<StreamKey, CudaQueue, ahash::RandomState>>);
+pub struct RegisteredStreams {
+    created: RwLock<HashMap<StreamKey, CudaQueue, ahash::RandomState>>,
+    /// Whether every thread's own stream is one, and so may be marked through the legacy stream.
+    per_thread: AtomicBool,
+}
 
 impl RegisteredStreams {
     #[inline]
+    pub fn has_per_thread(&self) -> bool {
+        self.per_thread.load(Relaxed)
+    }
+
+    #[inline]
     fn find<T>(&self, stream: StreamKey, read: impl FnOnce(&CudaQueue) -> T) -> Option<T> {
-        self.0.read().unwrap_or_else(PoisonError::into_inner).get(&stream).map(read)
+        self.created.read().unwrap_or_else(PoisonError::into_inner).get(&stream).map(read)
     }
 }
 
@@ -57,14 +69,18 @@ impl Cuda {
         {
             return Ok(RawState::Capturing(RawCapture { backend: self, stream, capture }));
         }
-        let outlives_pool = !stream.was_created()
+        let proxy_for = if stream.is_per_thread() {
+            (!self.registered.has_per_thread()).then(|| ProxyFor::Stream(stream.id()))
+        } else if !stream.was_created()
             || stream == self.home.stream()
-            || self.registered.find(key, |_| ()).is_some();
-        let proxy_for = (!outlives_pool).then(|| {
+            || self.registered.find(key, |_| ()).is_some()
+        {
+            None
+        } else {
             // SAFETY: the caller keeps the stream alive, and out of any capture.
             let id = unsafe { unique_stream_id(handle) };
-            id.map_or(ProxyFor::Handle(stream.id()), ProxyFor::Stream)
-        });
+            Some(id.map_or(ProxyFor::Handle(stream.id()), ProxyFor::Stream))
+        };
         Ok(RawState::Plain(RawStream { backend: self, stream, proxy_for }))
     }
 
@@ -76,8 +92,11 @@ impl Cuda {
         // SAFETY: the caller keeps the stream for longer than any pool can keep the wrapper.
         let wrap = || unsafe { self.home.events().context.wrap_borrowed_stream(handle) }.into();
         if stream.was_created() {
-            let mut registered = self.registered.0.write().unwrap_or_else(PoisonError::into_inner);
+            let mut registered =
+                self.registered.created.write().unwrap_or_else(PoisonError::into_inner);
             registered.entry(stream).or_insert_with(wrap);
+        } else if stream.is_per_thread() {
+            self.registered.per_thread.store(true, Relaxed);
         }
     }
 
@@ -121,7 +140,7 @@ impl CudaQueue {
 pub struct RawStream<'a> {
     backend: &'a Cuda,
     stream: Stream<'a>,
-    /// `None` for a stream that outlives the pool, and so needs no proxy.
+    /// `None` for a stream that can be marked at any time, and so needs no proxy.
     proxy_for: Option<ProxyFor>,
 }
 
@@ -173,9 +192,14 @@ impl RawStream<'_> {
         queue.stream().wait_or_block(end.raw())
     }
 
-    /// Whether another thread could fence it only through the legacy stream.
-    pub fn is_per_thread(&self) -> bool {
-        self.stream.is_per_thread()
+    /// Whether another thread would fence its heap through the legacy stream.
+    pub fn is_fenced_through_legacy(&self) -> bool {
+        self.stream.is_per_thread() && self.proxy_for.is_none()
+    }
+
+    /// The stream as the user of a block. A thread may end with no further call, but its stream can still be marked.
+    pub fn as_user(&self) -> Self {
+        Self { proxy_for: self.proxy_for.filter(|_| self.stream.was_created()), ..*self }
     }
 
     /// Like `follow`, for a [queue for graphs](Cuda::queue_for_graphs), whose blocks other streams get too.

@@ -24,7 +24,7 @@ use std::sync::{
 /// What a proxy stream stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProxyFor {
-    /// The one stream that has this id of the driver's.
+    /// The one stream that has this id: the driver's, or ours for a thread's own stream.
     Stream(u64),
     /// Each stream that has this handle in turn, where the driver has no ids.
     Handle(u64),
@@ -102,7 +102,7 @@ impl RawProxy {
         // With no id, the stream may be a new one that does not follow the earlier one's frees.
         if self.is_ahead.load(Acquire) || matches!(self.stands_for, ProxyFor::Handle(_)) {
             let _locked = self.ordering.lock();
-            self.stream().context.run(|| follow(&self.stream().record_new(&self.events)?))?;
+            self.with_end(follow)?;
             self.is_ahead.store(false, Release);
         }
         Ok(())
@@ -110,10 +110,15 @@ impl RawProxy {
 
     /// Makes `stream` follow the proxy, if the next owner of a block has anything to wait for there. Others still have to.
     pub fn precede_one_of_several(&self, stream: Stream<'_>) -> Result<(), BackendError> {
-        if !self.is_ahead.load(Acquire) {
-            return Ok(());
-        }
-        stream.context.run(|| stream.wait_or_block(self.stream().record_new(&self.events)?.raw()))
+        let follow = |end: &Event| stream.wait_or_block(end.raw());
+        if self.is_ahead.load(Acquire) { self.with_end(follow) } else { Ok(()) }
+    }
+
+    fn with_end(
+        &self,
+        work: impl FnOnce(&Event) -> Result<(), BackendError>,
+    ) -> Result<(), BackendError> {
+        self.stream().context.run(|| work(&self.stream().record_new(&self.events)?))
     }
 
     /// Marks the work now on `stream`, which the proxy stands for and which is not capturing. It then frees the blocks

@@ -203,8 +203,19 @@ pub struct Proxy {
 impl Proxy {
     /// A new stream in the context of `events`.
     pub fn new(events: &Arc<EventCache>) -> Result<Self, BackendError> {
-        let context = Context::of(&events.context);
-        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        Self::with_flags(events, sys::CUstream_flags::CU_STREAM_NON_BLOCKING)
+    }
+
+    /// Like `new`, but the stream and the legacy one follow each other.
+    pub fn blocking(events: &Arc<EventCache>) -> Result<Self, BackendError> {
+        Self::with_flags(events, sys::CUstream_flags::CU_STREAM_DEFAULT)
+    }
+
+    fn with_flags(
+        events: &Arc<EventCache>,
+        flags: sys::CUstream_flags,
+    ) -> Result<Self, BackendError> {
+        let (context, flags) = (Context::of(&events.context), flags as u32);
         // SAFETY: the call writes one stream.
         let create = || unsafe { output(|stream| call!(cuStreamCreate(stream, flags))) };
         Ok(Self { key: StreamKey::new(context, context.run(create)?), _events: Arc::clone(events) })

@@ -133,7 +133,11 @@ fn captures() -> MutexGuard<'static, BTreeMap<Key, Weak<CaptureMemory>>> {
 }
 
 fn key(client: &Client<Cuda>, capture: &RawCapture<'_>) -> Option<Key> {
-    Some((capture.id()?, ptr::from_ref(client.core()).addr()))
+    Some((capture.id()?, address_of(client)))
+}
+
+fn address_of(client: &Client<Cuda>) -> usize {
+    ptr::from_ref(client.core()).addr()
 }
 
 /// What one capture allocates from in one pool.
@@ -239,7 +243,7 @@ impl CaptureMemory {
     /// The heap of the block at `address`, if a live graph with memory of its own allocates it at each launch.
     #[cold]
     pub fn heap_of_output(client: &Client<Cuda>, address: usize) -> Option<Arc<Allocator<Cuda>>> {
-        let pool = ptr::from_ref(client.core()).addr();
+        let pool = address_of(client);
         // Collected first, since the drop of one takes the lock.
         let all = Vec::from_iter(captures().values().filter_map(Weak::upgrade));
         all.iter()

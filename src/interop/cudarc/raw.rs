@@ -103,8 +103,8 @@ impl Pool<Cuda> {
         error: Error,
     ) -> Result<(), Error> {
         let is_refused = matches!(error, Error::BadFree { .. });
-        let heap =
-            CaptureMemory::heap_of_output(&self.0, address).filter(|_| is_refused).ok_or(error)?;
+        let heap = is_refused.then(|| CaptureMemory::heap_of_output(&self.0, address));
+        let heap = heap.flatten().ok_or(error)?;
         self.check_for_loss(stream.precede_graph_heap(&heap.stream().queue))
     }
 
@@ -149,11 +149,13 @@ impl Pool<Cuda> {
     pub unsafe fn record_stream(&self, address: usize, stream: CUstream) -> Result<(), Error> {
         // SAFETY: the caller keeps the stream alive, and in or out of its capture, during this call.
         match unsafe { self.raw_state(stream) }? {
-            RawState::Plain(stream) => self.with_heap_of(&stream, |heap| {
-                self.check_for_loss(stream.free_retained(heap.stream()))?;
+            RawState::Plain(stream) => {
+                self.with_heap_of(&stream, |heap| {
+                    self.check_for_loss(stream.free_retained(heap.stream()))
+                })?;
                 // SAFETY: the caller keeps the block from being freed.
-                unsafe { heap.record_raw_use(address) }
-            }),
+                self.with_heap_of(&stream.as_user(), |heap| unsafe { heap.record_raw_use(address) })
+            }
             RawState::Capturing(_) if address == 0 => Ok(()),
             RawState::Capturing(capture) => {
                 let block = (address, raw::home_of(&self.0, address)?);
@@ -166,9 +168,9 @@ impl Pool<Cuda> {
 
     /// Runs `begin`, which begins to capture `stream` and calls no pool, and gives its result.
     ///
-    /// It is needed for the per-thread stream, whose capture bars the legacy stream. The pool fences other threads' streams through that
-    /// one, so `begin` runs between two fences and never during one. Idle memory would be out of reach until the capture ends, so the
-    /// pool is first [trimmed](Self::trim), if it can be.
+    /// It is needed once the per-thread stream is [registered](Self::register_stream), for that stream and any other blocking
+    /// one. `begin` then runs between two fences and never during one. The idle memory of per-thread streams would be out of
+    /// reach until the capture ends, so the pool is first [trimmed](Self::trim), if it can be.
     ///
     /// # Safety
     ///
@@ -178,7 +180,7 @@ impl Pool<Cuda> {
             return begin();
         }
         // SAFETY: the stream is alive, and stays as it is until `begin`.
-        if matches!(unsafe { self.raw_state(stream) }, Ok(RawState::Plain(it)) if it.is_per_thread())
+        if matches!(unsafe { self.raw_state(stream) }, Ok(RawState::Plain(it)) if it.is_fenced_through_legacy())
         {
             _ = self.trim();
         }
@@ -203,6 +205,10 @@ impl Pool<Cuda> {
     /// Promises that `stream` is not destroyed, as PyTorch's own streams never are. The pool can then mark its work at any
     /// time: a free there records no event, and a block that was [recorded](Self::record_stream) there comes back with no
     /// further call. It holds for the calls that follow, so make it before the stream's first use.
+    ///
+    /// The per-thread handle stands for the streams of all threads. The pool then marks them through the legacy stream, which
+    /// invalidates any capture of a blocking stream that is just beginning. So the caller also promises to begin those with
+    /// [`begin_capture_with`](Self::begin_capture_with).
     ///
     /// # Safety
     ///

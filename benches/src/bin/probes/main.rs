@@ -19,9 +19,10 @@ const PAGE: usize = 2 << 20;
 
 type Group = fn(&Arc<CudaContext>) -> Outcome;
 
-const GROUPS: [(&str, Group); 11] = [
+const GROUPS: [(&str, Group); 12] = [
     ("handles", streams::handles),
     ("per-thread", streams::exited_threads),
+    ("blocking", streams::blocking_streams),
     ("waits", streams::waits_for_kernels),
     ("no-context", streams::without_a_context),
     ("beside-capture", captures::calls_beside),

@@ -71,6 +71,23 @@ pub fn exited_threads(context: &Arc<CudaContext>) -> Outcome {
     Ok(end.synchronize()?)
 }
 
+/// The pool fences the legacy stream through a blocking one.
+pub fn blocking_streams(context: &Arc<CudaContext>) -> Outcome {
+    let (spin, legacy) = (Spin::load(context)?, context.default_stream());
+    let (blocking, after) =
+        (result::stream::create(result::stream::StreamKind::Default)?, context.new_event(None)?);
+    spin.launch(&legacy, KERNEL)?;
+    let end = legacy.record_event(None)?;
+    // SAFETY: the event is alive, and this is the stream's only use.
+    unsafe {
+        result::event::record(after.cu_event(), blocking)?;
+        result::stream::destroy(blocking)?;
+    }
+    after.synchronize()?;
+    println!("an event on a blocking stream follows the legacy one: {}", end.try_is_complete()?);
+    Ok(())
+}
+
 pub fn waits_for_kernels(context: &Arc<CudaContext>) -> Outcome {
     let (spin, stream) = (Spin::load(context)?, context.new_stream()?);
     calls::each_call(PAGE, |name, call| {
