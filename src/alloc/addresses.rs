@@ -5,22 +5,64 @@
 //! again becomes raw with no lock.
 
 use super::{
+    allocator::Allocator,
     config::{HandleOf, IdOf, StoreOf, has_slab},
     handle::{Allocation, PoolRef},
     heaps::Locked,
     holders::HolderId,
+    request::Request,
     stream::Stream,
     taken::Taken,
 };
 use crate::{
     backend::Backend,
-    block::{AddressEntry, BlockKind, BlockState, Body, Corruption, Record, Store},
+    block::{AddressEntry, BlockKind, BlockState, Body, Corruption, Record, Store, Tag},
 };
 use std::{
     mem::{self, ManuallyDrop},
     ops::Range,
     ptr::{self, NonNull},
 };
+
+/// The address of a new raw block, from the thread's cache or the stream's own free lists. `None` if that is not all it
+/// takes. It takes the pool's lock at most once, where a buffer that is then given up would take it twice.
+#[inline(always)]
+pub fn allocate_quickly<B: Backend>(
+    allocator: &Allocator<B>,
+    request: Request<'_>,
+) -> Option<usize> {
+    let (local, stream) = has_slab::<B>().then(|| allocator.cached_stream(request.size))??;
+    let (core, heap) = (&**allocator.pool(), stream.index);
+    let size = core.config().block_size::<B>(request.size);
+    let is_small = request.size <= core.config().small_limit;
+    let cached = if is_small {
+        local.take(heap, size, true, request)
+    } else {
+        local.own().may_have(size, false).then(|| local.take(heap, size, false, request)).flatten()
+    };
+    let mut locked = None;
+    let issued = cached.or_else(|| {
+        locked.insert(core.heaps.lock_unflushed(Some(local))).allocate(heap, is_small, request)
+    });
+    let address = issued.map(|issued| {
+        // SAFETY: the block has just been handed out, so it is live and its descriptor is in place.
+        let Taken { block, holder, address, .. } = unsafe { issued.expand() };
+        // SAFETY: the block is still live, since nobody else has its address.
+        let record = unsafe { block.record.as_ref() };
+        if !record.is_indexed() {
+            let entry = AddressEntry { id: block.id, stream: heap as u32, holder: None };
+            let locked = locked.get_or_insert_with(|| core.heaps.lock_unflushed(Some(local)));
+            locked.blocks().addresses().insert(address, entry);
+        }
+        core.backend().note_untracked(&core.raw_usage);
+        record.set_raw_holder(holder);
+        address
+    });
+    if locked.is_some_and(|mut it| it.blocks().arena().damage().has_unreported()) {
+        core.report();
+    }
+    address
+}
 
 /// Gives up an allocation that has a block of its own for `address`, which lies in that. The block goes on counting
 /// as a reference to the pool.
@@ -171,19 +213,21 @@ pub unsafe fn free<B: Backend>(
     let (home, holder) = (unsafe { home_of(&mut locked, &raw) }, raw.holder);
     let is_at_home = last_user
         .is_none_or(|user| user.id == home.id && (!user.is_graph_pool() || ptr::eq(user, home)));
+    let is_direct =
+        |tag: Tag| is_at_home && tag.is_plain() && !pool.backend().marks_frees(&home.queue);
+    // SAFETY: the caller owns the block, which is no longer raw when this is called.
+    let free_directly =
+        |locked, block| Some(unsafe { free_plain(pool, locked, home, block, holder) });
+    // The usual block takes no detour through `take`, whose result would stall the processor in memory.
+    if let (None, Ok(Body { tag, .. })) = (raw.entry.holder, raw.body)
+        && is_direct(tag)
+    {
+        locked.blocks().arena().store().get(raw.entry.id).set_indexed(true);
+        return free_directly(locked, HandleOf::<B> { record: raw.record, tag, id: raw.entry.id });
+    }
     Some(Ok(Some(match take(&mut locked, address, &raw) {
-        Ok(block)
-            if is_at_home && block.tag.is_plain() && !pool.backend().marks_frees(&home.queue) =>
-        {
-            let heap = home.index;
-            // SAFETY: the caller owns the block, which is no longer raw.
-            if !unsafe { locked.free(heap, block, holder, home.is_cached()) } {
-                // SAFETY: these are the freed block's references. They are never the last, since `pool` is one.
-                unsafe { locked.blocks().remove_reference(Some(heap)) };
-            }
-            let has_damage = locked.blocks().arena().damage().has_unreported();
-            drop(locked);
-            return Some(has_damage.then(|| pool.report()).flatten().map_or(Ok(None), Err));
+        Ok(block) if !has_slab::<B>() && is_direct(block.tag) => {
+            return free_directly(locked, block);
         }
         // SAFETY: the block is live, still counts as its references, and is the caller's.
         Ok(block) => Claimed::Block(
@@ -196,6 +240,28 @@ pub unsafe fn free<B: Backend>(
             damage,
         },
     })))
+}
+
+/// # Safety
+///
+/// The caller gives up the block, a live `Arena` block of `home` that no other stream has used.
+#[inline(always)]
+unsafe fn free_plain<B: Backend>(
+    pool: &PoolRef<B>,
+    mut locked: Locked<'_, B>,
+    home: &Stream<B>,
+    block: HandleOf<B>,
+    holder: HolderId,
+) -> Result<Option<Claimed<B>>, Corruption> {
+    let heap = home.index;
+    // SAFETY: the caller gives up the block.
+    if !unsafe { locked.free(heap, block, holder, home.is_cached()) } {
+        // SAFETY: these are the freed block's references. They are never the last, since `pool` is one.
+        unsafe { locked.blocks().remove_reference(Some(heap)) };
+    }
+    let has_damage = locked.blocks().arena().damage().has_unreported();
+    drop(locked);
+    has_damage.then(|| pool.report()).flatten().map_or(Ok(None), Err)
 }
 
 /// Takes the raw block at `address` out of the map, with the bytes that were asked for it. One that is damaged or retired

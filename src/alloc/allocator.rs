@@ -193,18 +193,22 @@ impl<B: Backend> Allocator<B> {
         Ok(unsafe { stream.as_ref() })
     }
 
-    /// A block and its address, from the thread's cache or the stream's own free lists. `None` if that is not all
-    /// it takes.
+    /// The calling thread's record and stream, if its cache may serve a request of `size` bytes there.
     #[inline(always)]
-    pub fn allocate_quickly(&self, request: Request<'_>) -> Option<(Allocation<B>, usize)> {
+    pub(super) fn cached_stream(&self, size: usize) -> Option<(Local<'_, B>, &Stream<B>)> {
         let (local, mut stream) = (self.pool.local()?, self.stream());
         if !stream.is_cached() {
             stream =
                 matches!(stream.role, Role::PerThread).then(|| self.own_stream(local))?.ok()?;
         }
-        if request.size >= local.own().bypass_from() {
-            return None;
-        }
+        (size < local.own().bypass_from()).then_some((local, stream))
+    }
+
+    /// A block and its address, from the thread's cache or the stream's own free lists. `None` if that is not all
+    /// it takes.
+    #[inline(always)]
+    pub fn allocate_quickly(&self, request: Request<'_>) -> Option<(Allocation<B>, usize)> {
+        let (local, stream) = self.cached_stream(request.size)?;
         let (core, Request { size, align, site, account, overhead }) = (&*self.pool, request);
         let (config, heap) = (core.config(), stream.index);
         let issued = if !config.is_plain(align) || overhead > 0 {

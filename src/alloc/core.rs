@@ -34,6 +34,8 @@ pub struct Handlers {
 pub struct Core<B: Backend> {
     /// The heaps come first, so that their streams are dropped before the backend.
     pub(super) heaps: Heaps<B>,
+    /// Stands for the usage of the raw blocks that were never buffers, so that the backend hears of their untracked work.
+    pub(super) raw_usage: B::Usage,
     pub(super) pages: Pages<B>,
     link: Arc<Link<B>>,
     on_corruption: Handler<Corruption>,
@@ -54,7 +56,8 @@ impl<B: Backend> Core<B> {
     pub unsafe fn new(backend: B, config: Config, cap: Cap, handlers: Handlers) -> Self {
         let Handlers { on_corruption, on_pressure, observer } = handlers;
         let (heaps, pages) = (Heaps::new(config), Pages::new(backend, config, cap, observer));
-        Self { heaps, pages, link: Link::new(), on_corruption, on_pressure, loss: OnceLock::new() }
+        let (raw_usage, link, loss) = (B::Usage::default(), Link::new(), OnceLock::new());
+        Self { heaps, raw_usage, pages, link, on_corruption, on_pressure, loss }
     }
 
     #[inline(always)]

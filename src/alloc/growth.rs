@@ -128,6 +128,14 @@ impl<'a, B: Backend> Growth<'a, B> {
         if need.home.is_reserving() {
             return self.grow_in(&Need { is_exact: true, ..*need }, need.home.index);
         }
+        // A capture cannot take from the stream that it captures. If that stream took the rest of each new page, every small
+        // result of a shared graph pool would keep a page of its own.
+        if need.home.is_graph_pool()
+            && need.pool == SizePool::Small
+            && self.core.heaps.lock().blocks().streams().has_blocks(need.home.index)
+        {
+            return self.grow_in(need, need.home.index);
+        }
         let step = self.step(need.pool);
         let is_shared = may_share
             && self.footprint(need.request) <= step / 4

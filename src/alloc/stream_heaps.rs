@@ -285,6 +285,10 @@ impl<B: Backend> StreamHeaps<B> {
         lists.iter().flat_map(|list| list.listed()).nth(count).is_some()
     }
 
+    pub fn has_blocks(&self, heap: usize) -> bool {
+        self.heaps[heap].blocks > 0
+    }
+
     pub fn has_free_blocks(&self, heap: usize) -> bool {
         SizePool::BOTH.iter().any(|pool| !self.lists[pool.list_of(heap)].is_empty())
     }

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     alloc::{
         Account, Allocation, Allocator, BudgetNode, Cap, ChunkId, Config, Core, Handler, Handlers,
-        Hooks, Options, PoolEvent, PoolRef, Request, Site,
+        Hooks, Options, PoolEvent, PoolRef, Request, Site, addresses,
     },
     arena::MAX_REQUEST,
     backend::Backend,
@@ -265,6 +265,18 @@ impl<B: Backend> Client<B> {
             return Ok(allocated);
         }
         self.allocate_slowly(allocator, None, (size, 1), 1, site)
+    }
+
+    /// The address of a new raw block for the stream of `allocator`, if it can be had the quick way.
+    #[inline(always)]
+    pub fn allocate_raw_quickly(
+        &self,
+        allocator: &Allocator<B>,
+        size: usize,
+        site: Site,
+    ) -> Option<usize> {
+        (self.extras.is_none() && matches!(size, 1..=MAX_REQUEST)).then_some(())?;
+        addresses::allocate_quickly(allocator, self.request(size, 1, site))
     }
 
     #[cold]

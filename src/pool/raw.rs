@@ -15,7 +15,10 @@ impl<B: Backend<Memory: Addressable>> Pool<B> {
     #[inline]
     #[track_caller]
     pub fn alloc_raw(&self, size: usize) -> Result<usize, Error> {
-        Ok(self.alloc_bytes(size)?.into_raw())
+        match self.0.allocate_raw_quickly(self.0.allocator(), size, Location::caller()) {
+            Some(address) => Ok(address),
+            None => Ok(self.alloc_bytes(size)?.into_raw()),
+        }
     }
 
     /// Frees a block by the address that [`alloc_raw`](Self::alloc_raw) or [`Buffer::into_raw`](crate::Buffer::into_raw) gave.
@@ -132,6 +135,9 @@ impl<B: Backend> NamedStream<'_, B> {
 
     #[inline]
     pub(crate) fn alloc_raw_at(&self, size: usize, site: Site) -> Result<usize, Error> {
+        if let Some(address) = self.client.allocate_raw_quickly(self.allocator, size, site) {
+            return Ok(address);
+        }
         let (block, address) = self.client.allocate_on(self.allocator, size, site)?;
         Ok(raw::into_raw(block, address, size))
     }

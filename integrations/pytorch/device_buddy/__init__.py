@@ -5,7 +5,7 @@ import ctypes
 import functools
 import operator
 import threading
-from collections.abc import Iterator
+import weakref
 
 from . import _build
 
@@ -40,29 +40,41 @@ def use_for_cpu(check: bool = False) -> None:
 _thread = threading.local()
 
 
-@contextlib.contextmanager
-def _scope(begin: str, *arguments: object) -> Iterator[None]:
-    _call(begin, *arguments)
-    depth = _thread.depth = getattr(_thread, "depth", 0) + 1
-    try:
-        yield
-    finally:
+class _Scope(contextlib.AbstractContextManager[None]):
+    """It may be entered again, and on several threads at once."""
+
+    def __init__(self, begin: str, argument: object) -> None:
+        self._begin = functools.partial(_call, begin, argument)
+
+    def __enter__(self) -> None:
+        self._begin()
+        vars(_thread).setdefault("scopes", []).append(self)
+
+    def __exit__(self, *_: object) -> None:
         _call("end_scope")
-        _thread.depth -= 1
-    if _thread.depth != depth - 1:
-        raise RuntimeError("Budgets and labels belong to a thread, so they cannot span an await or a yield.")
+        if _thread.scopes.pop() is not self:
+            raise RuntimeError(
+                "Budgets and labels belong to a thread, so they cannot span an await or a yield."
+            )
 
 
 def label(name: str) -> contextlib.AbstractContextManager[None]:
     """The tensors that this thread makes within it have this name in out-of-memory reports."""
-    return _scope("begin_label", name.encode())
+    return _Scope("begin_label", name.encode())
 
 
 def budget(name: str, nbytes: int) -> contextlib.AbstractContextManager[None]:
-    """The tensors that this thread makes within it may hold at most `nbytes` on each device."""
+    """The tensors that are made within it may hold at most `nbytes` on each device.
+
+    Keep the result to enter it again, on any thread. It nests in the budget that is open now.
+    """
     if not 0 <= operator.index(nbytes) < 1 << 64:
         raise ValueError(f"a budget cannot have {nbytes} bytes")
-    return _scope("begin_budget", name.encode(), ctypes.c_size_t(operator.index(nbytes)))
+    made = ctypes.c_void_p()
+    _call("new_budget", name.encode(), ctypes.c_size_t(operator.index(nbytes)), ctypes.byref(made))
+    scope = _Scope("begin_budget", made)
+    weakref.finalize(scope, _call, "delete_budget", made).atexit = False
+    return scope
 
 
 def sleep(keep_contents: bool = True) -> None:

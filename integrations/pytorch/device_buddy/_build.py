@@ -42,6 +42,7 @@ def _arguments() -> list[str]:
     includes = [TORCH / "include", *(cuda_includes() if has_cuda else [])]
     return [
         *("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fno-semantic-interposition"),
+        "-fno-plt",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *([] if has_cuda else ["-DDB_TORCH_WITHOUT_CUDA"]),
         *(f"-isystem{folder}" for folder in includes),

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import stand_in
@@ -40,6 +41,36 @@ def test_budgets_nest_and_labels_name_the_holders():
     assert block(20).nbytes + kept.nbytes == 26 * MIB
     with pytest.raises(ValueError, match="-1 bytes"):
         device_buddy.budget("none", -1)
+
+
+@alone
+def test_a_budget_that_is_entered_again_counts_its_earlier_tensors():
+    device_buddy.use_for_cuda()
+    cache, kept = device_buddy.budget("cache", 10 * MIB), []
+
+    def add():
+        with device_buddy.label("keys"), cache:
+            kept.append(block(6))
+
+    with ThreadPoolExecutor() as workers:
+        workers.submit(add).result()
+    with pytest.raises(torch.OutOfMemoryError, match=r'(?s)budget "cache".*keys'):
+        add()
+    with device_buddy.budget("tenant", MIB), pytest.raises(RuntimeError, match="not made within"):
+        add()
+    kept.clear()
+    add()
+
+
+@alone
+def test_small_results_of_many_graphs_share_their_pages():
+    device_buddy.use_for_cuda()
+    source, pool, graphs = block(1), torch.cuda.graph_pool_handle(), []
+    for _ in range(40):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=pool):
+            graphs.append((graph, source[:1000].clone()))
+    assert torch.cuda.memory_reserved() <= 10 * MIB
 
 
 @alone

@@ -3,18 +3,20 @@
 //! Another stream normally follows a home stream through an event that is recorded on demand. That is
 //! impossible while other code captures the home stream, and nothing announces such a capture. These
 //! events were recorded before it began, so they can still be waited for.
+//!
+//! They also stand in for another thread's per-thread stream when the pool looks for idle memory. Only the
+//! [legacy stream](super::legacy) could be asked instead.
 
 use super::{
     event::{Event, EventCache, RawEvent},
-    freed::ThreadFrees,
     guard::GuardEvent,
     kept::KeptStream,
     marks,
     registry::Registry,
-    stream::{Stream, StreamKey},
+    stream::{Proxy, Stream, StreamKey},
     tail::Tail,
 };
-use crate::backend::BackendError;
+use crate::{backend::BackendError, sync::Mutex};
 use once_cell::race::OnceBox;
 use std::sync::{
     Arc, OnceLock,
@@ -32,8 +34,10 @@ pub struct HomeEvents {
     tail: OnceLock<Arc<Tail>>,
     /// Set once a record has failed, after which the events prove nothing.
     has_failed: AtomicBool,
-    /// Used only for a per-thread stream.
-    pub frees: ThreadFrees,
+    /// For a per-thread stream: whether a freed block may have work that the events do not cover.
+    has_unmarked_free: Mutex<bool>,
+    /// Joins the events into one.
+    proxy: OnceBox<Proxy>,
     stream: StreamKey,
     cache: Arc<EventCache>,
 }
@@ -51,8 +55,9 @@ impl HomeEvents {
             return None;
         }
         let new = || {
-            let (own, guard, tail, has_failed, frees) = Default::default();
-            Self { own, guard, tail, has_failed, frees, stream, cache: Arc::clone(cache) }
+            let (own, guard, tail, has_failed, has_unmarked_free, proxy) = Default::default();
+            let cache = Arc::clone(cache);
+            Self { own, guard, tail, has_failed, has_unmarked_free, proxy, stream, cache }
         };
         Some(HOMES.get_or_insert((cache.key(), stream), new))
     }
@@ -64,11 +69,36 @@ impl HomeEvents {
     }
 
     /// Like `record`, for a home stream that may be capturing.
-    pub fn record_outside_capture(&self, stream: Stream<'_>) -> Result<(), BackendError> {
+    fn record_outside_capture(&self, stream: Stream<'_>) -> Result<(), BackendError> {
         marks::outside_capture(stream, |stream| {
             self.record(stream);
             Ok(())
         })
+    }
+
+    /// Covers the work so far on the per-thread `stream`. Another thread, or a capture, leaves that to the next fence.
+    pub fn mark_free(&self, stream: Stream<'_>) {
+        let mut is_unmarked = self.has_unmarked_free.lock();
+        *is_unmarked = stream.goes_to_legacy() || self.record_outside_capture(stream).is_err();
+    }
+
+    /// An event after the work on the blocks that have been freed to `stream`, or `None` if that has ended.
+    pub fn fence_freed(&self, stream: Stream<'_>) -> Result<Option<Event>, BackendError> {
+        let mut is_unmarked = self.has_unmarked_free.lock();
+        if *is_unmarked {
+            self.record_outside_capture(stream)?;
+            *is_unmarked = false;
+        }
+        drop(is_unmarked);
+        let Ok(ends) = self.all() else { return marks::mark_if_busy(stream, &self.cache) };
+        let mut proxy = None;
+        for end in ends {
+            if !end.has_passed()? {
+                let new = || Proxy::new(&self.cache).map(Box::new);
+                proxy.insert(self.proxy.get_or_try_init(new)?).stream().wait_for(end)?;
+            }
+        }
+        proxy.map(|proxy| proxy.stream().record_new(&self.cache)).transpose()
     }
 
     /// The event for a guard of cudarc's to record.

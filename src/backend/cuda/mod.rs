@@ -10,13 +10,13 @@ mod driver;
 mod event;
 mod fence;
 mod foreign;
-mod freed;
 mod graph;
 mod guard;
 mod home;
 #[cfg(feature = "runtime")]
 mod info;
 mod kept;
+mod legacy;
 mod loan;
 mod marker;
 mod marks;
@@ -84,7 +84,7 @@ pub struct Cuda {
     released: Arc<foreign::ReleasedBuffers>,
     unfenced: unfenced::UnfencedBlocks,
     registered: raw::RegisteredStreams,
-    legacy_follower: freed::LegacyFollower,
+    legacy_follower: legacy::LegacyFollower,
     /// Whether any buffer has had work on its home stream that no event ends. A new buffer may have
     /// that buffer's block.
     has_unrecorded_work: AtomicBool,
@@ -237,7 +237,7 @@ unsafe impl Backend for Cuda {
 
     #[cold]
     fn mark_free(&self, queue: &CudaQueue) {
-        queue.home_events.as_ref().inspect(|events| events.frees.mark(events, queue.stream()));
+        queue.home_events.as_ref().inspect(|events| events.mark_free(queue.stream()));
     }
 
     fn fence_freed(&self, queue: &CudaQueue) -> Result<Option<Fence>, BackendError> {
@@ -246,7 +246,7 @@ unsafe impl Backend for Cuda {
             _ if !stream.goes_to_legacy() => return self.fence(queue),
             _ if !stream.is_per_thread() => self.legacy_follower.fence(cache)?,
             _ if self.registered.has_per_thread() => return self.fence(queue),
-            Some(events) => events.frees.fence(events, stream, cache)?,
+            Some(events) => events.fence_freed(stream)?,
             // The stream of no thread in particular is no block's home.
             None => None,
         };

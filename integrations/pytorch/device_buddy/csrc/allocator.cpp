@@ -91,14 +91,27 @@ const char* db_torch_use_for_cpu(bool is_checked) {
 const char* db_torch_begin_label(const char* name) {
     return text_of_failure([&] {
         TORCH_CHECK(name, "the name is null");
-        Scope::begin(name, std::nullopt);
+        Scope::begin_label(name);
     });
 }
 
-const char* db_torch_begin_budget(const char* name, size_t limit) {
+struct DbTorchBudget : std::shared_ptr<Budget> {};
+
+const char* db_torch_new_budget(const char* name, size_t limit, DbTorchBudget** budget) {
     return text_of_failure([&] {
-        TORCH_CHECK(name, "the name is null");
-        Scope::begin(name, limit);
+        TORCH_CHECK(name && budget, "a pointer argument is null");
+        *budget = new DbTorchBudget{std::make_shared<Budget>(name, limit, Scope::open_budget())};
+    });
+}
+
+const char* db_torch_delete_budget(DbTorchBudget* budget) {
+    return text_of_failure([&] { delete budget; });
+}
+
+const char* db_torch_begin_budget(const DbTorchBudget* budget) {
+    return text_of_failure([&] {
+        TORCH_CHECK(budget, "the budget is null");
+        Scope::begin_budget(*budget);
     });
 }
 

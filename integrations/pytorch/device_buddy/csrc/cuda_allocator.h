@@ -229,13 +229,13 @@ class CudaAllocator final : public native::CUDAAllocator {
         native::CheckpointDelta delta;
         for (const DbBlock& block : before) {
             delta.ptrs_freed.push_back(pointer(block.address));
-            device.count_freed(1);
+            device.counts.remove();
             if (history_.is_watching()) history_.freed(index, pointer(block.address), block.size);
         }
         for (const DbBlock& block : blocks_of(checkpoint->state)) {
             void* address = pointer(block.address);
             delta.dataptrs_allocd.emplace_back(address, address, &free, stream.device());
-            device.count(1, block.size);
+            device.counts.add(block.size);
             if (history_.is_watching())
                 history_.allocated(index, address, block.size, stream.stream(), checkpoint->id);
         }
@@ -281,11 +281,19 @@ class CudaAllocator final : public native::CUDAAllocator {
 
     Device* opened(Index index) { return devices_.at(index).load(std::memory_order_acquire); }
 
-    Device& open(Index index) {
-        if (Device* device = opened(index); C10_LIKELY(device)) return *device;
+    C10_ALWAYS_INLINE Device& open(Index index) {
+        Device* device = opened(index);
+        return C10_LIKELY(device) ? *device : open_first(index);
+    }
+
+    C10_NOINLINE Device& open_first(Index index) {
         c10::cuda::CUDAGuard guard(index);
         std::lock_guard lock(mutex_);
-        if (!opened(index)) devices_[index] = new Device(index, options_);
+        if (!opened(index)) {
+            auto* device = new Device(index, options_);
+            only_device_ = std::exchange(has_opened_any_, true) ? nullptr : device;
+            devices_[index] = device;
+        }
         return *opened(index);
     }
 
@@ -297,7 +305,7 @@ class CudaAllocator final : public native::CUDAAllocator {
         return owner;
     }
 
-    void* allocate_on(size_t size, c10::cuda::CUDAStream stream) {
+    C10_ALWAYS_INLINE void* allocate_on(size_t size, const c10::cuda::CUDAStream& stream) {
         if (size == 0) return nullptr;
         Device& device = open(stream.device_index());
         Device::Allocation made = device.allocate(size, stream);
@@ -356,6 +364,7 @@ class CudaAllocator final : public native::CUDAAllocator {
         if (!address) return DB_OK;
         if (C10_UNLIKELY(history_.is_watching() || c10::memoryProfilingEnabled()))
             return release_watched(address);
+        if (Device* only = only_device_.load(std::memory_order_acquire)) return only->free(address);
         // A deleter is not told the device, so the thread tries that of its last free first.
         static thread_local Device* last = nullptr;
         DbStatus status = last ? last->free(address) : DB_FOREIGN_ADDRESS;
@@ -382,6 +391,8 @@ class CudaAllocator final : public native::CUDAAllocator {
     const DbOptions options_;
     std::atomic<int> device_count_ = 0;
     std::array<std::atomic<Device*>, C10_COMPILE_TIME_MAX_GPUS> devices_{};
+    std::atomic<Device*> only_device_ = nullptr;
+    bool has_opened_any_ = false;
     History history_;
     std::mutex mutex_;
     std::vector<native::OutOfMemoryObserver> observers_;

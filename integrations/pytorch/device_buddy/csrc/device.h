@@ -1,4 +1,4 @@
-// One device's pool, its handles on PyTorch's streams, and the counts that the pool does not keep.
+// One device's pool, and its handles on PyTorch's streams.
 
 #pragma once
 
@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "counts.h"
 #include "private_pools.h"
 #include "scope.h"
 
@@ -29,7 +30,7 @@ class Device {
 
     // A handle on one of PyTorch's own streams, which are never destroyed. For an external one it
     // is 0.
-    DbHandle handle_on(c10::cuda::CUDAStream stream) {
+    C10_ALWAYS_INLINE DbHandle handle_on(const c10::cuda::CUDAStream& stream) {
         // An external stream's id is its handle. PyTorch's own are small numbers.
         auto id = static_cast<uint64_t>(stream.id());
         if (id >= on_streams_.size() || (id != 0 && id % 2 == 0)) return 0;
@@ -37,7 +38,7 @@ class Device {
         return C10_LIKELY(handle != 0) ? handle : add_stream(id, stream);
     }
 
-    Allocation allocate(size_t size, c10::cuda::CUDAStream stream) {
+    C10_ALWAYS_INLINE Allocation allocate(size_t size, const c10::cuda::CUDAStream& stream) {
         DbHandle own = handle_on(stream);
         Allocation made;
         if (C10_LIKELY(own != 0 && !private_pools.has_routes() && !Scope::is_any_open())) {
@@ -45,7 +46,7 @@ class Device {
         } else {
             made = allocate_slowly(size, stream, own != 0);
         }
-        if (C10_LIKELY(made.status == DB_OK)) count(1, size);
+        if (C10_LIKELY(made.status == DB_OK)) counts.add(size);
         return made;
     }
 
@@ -57,7 +58,7 @@ class Device {
         has_foreign_uses_ = true;
     }
 
-    DbStatus free(void* address) {
+    C10_ALWAYS_INLINE DbStatus free(void* address) {
         if (C10_UNLIKELY(has_foreign_uses_.load(std::memory_order_relaxed)))
             follow_foreign_uses(address);
         if (C10_UNLIKELY(is_checked_)) follow_current_stream(address);
@@ -65,22 +66,9 @@ class Device {
         if (C10_UNLIKELY(private_pools.has_routes()))
             in_capture = private_pools.free_in_capture(address);
         DbStatus status = in_capture ? *in_capture : db_free(pool, address);
-        if (C10_LIKELY(status == DB_OK) || status == DB_CORRUPTION) count_freed(1);
+        if (C10_LIKELY(status == DB_OK) || status == DB_CORRUPTION) counts.remove();
         return status;
     }
-
-    void count(int64_t blocks, size_t bytes) {
-        constexpr auto relaxed = std::memory_order_relaxed;
-        int64_t live = blocks_.fetch_add(blocks, relaxed) + blocks - freed_blocks_.load(relaxed);
-        bytes_.fetch_add(static_cast<int64_t>(bytes), relaxed);
-        if (size_t padding = -bytes % ALIGNMENT)
-            padding_.fetch_add(static_cast<int64_t>(padding), relaxed);
-        for (int64_t peak = peak_blocks_.load(relaxed);
-             live > peak && !peak_blocks_.compare_exchange_weak(peak, live, relaxed);) {
-        }
-    }
-
-    void count_freed(int64_t blocks) { freed_blocks_.fetch_add(blocks, std::memory_order_relaxed); }
 
     void count_refusal(bool is_final) { (is_final ? refusals_ : retries_) += 1; }
 
@@ -101,13 +89,15 @@ class Device {
             // There is one kind of block, which counts as large.
             return c10::CachingAllocator::StatArray{all, Stat{}, all};
         };
-        int64_t blocks = blocks_ - reset_.blocks, bytes = bytes_ - reset_.bytes,
-                rounded = bytes + padding_ - reset_.padding;
+        Counts::Totals totals = counts.totals();
+        int64_t blocks = totals.blocks - reset_.totals.blocks,
+                bytes = totals.bytes - reset_.totals.bytes,
+                rounded = totals.rounded_bytes - reset_.totals.rounded_bytes;
         auto grown = static_cast<int64_t>(
             now.reserved_bytes - std::min(now.reserved_bytes, reset_.stats.reserved_bytes));
         c10::CachingDeviceAllocator::DeviceStats stats;
         stats.allocation = stats.active =
-            stat(blocks_ - freed_blocks_, peak_blocks_, blocks, reset_.live_blocks);
+            stat(totals.live_blocks, counts.peak_blocks(), blocks, reset_.totals.live_blocks);
         stats.allocated_bytes =
             stat(now.live_bytes, now.peak_live_bytes, rounded, reset_.stats.live_bytes);
         size_t active = now.live_bytes + now.fenced_bytes;
@@ -129,23 +119,22 @@ class Device {
     void reset_totals() {
         DbStats now = stats_of(pool);
         std::lock_guard lock(mutex_);
-        reset_ = {blocks_, bytes_, padding_, static_cast<size_t>(blocks_ - freed_blocks_), now};
+        reset_ = {counts.totals(), now};
         refusals_ = retries_ = 0;
     }
 
     void reset_peaks() {
         check(db_reset_peaks(pool));
-        peak_blocks_ = blocks_ - freed_blocks_;
+        counts.reset_peak();
     }
 
     const c10::DeviceIndex index;
     const Handle pool;
     PrivatePools private_pools;
+    Counts counts;
 
   private:
-    static constexpr size_t ALIGNMENT = 256;
-
-    DbHandle add_stream(size_t id, cudaStream_t stream) {
+    C10_NOINLINE DbHandle add_stream(size_t id, cudaStream_t stream) {
         std::lock_guard lock(mutex_);
         if (on_streams_[id] == 0)
             on_streams_[id] = handles_.emplace_back(Handle::from(db_on_stream, pool, stream));
@@ -189,7 +178,8 @@ class Device {
         std::fprintf(stderr, "device-buddy: %s\n", error.what());
     }
 
-    Allocation allocate_slowly(size_t size, cudaStream_t stream, bool does_stream_last) {
+    C10_NOINLINE Allocation allocate_slowly(size_t size, cudaStream_t stream,
+                                            bool does_stream_last) {
         DbHandle handle = Scope::handle_on(pool);
         Allocation made;
         if (auto id = private_pools.allocate(handle, size, stream, does_stream_last, &made.address,
@@ -208,8 +198,7 @@ class Device {
 
     const bool is_checked_;
     std::array<std::atomic<DbHandle>, 4096> on_streams_{};
-    std::atomic<int64_t> blocks_ = 0, freed_blocks_ = 0, peak_blocks_ = 0, bytes_ = 0, padding_ = 0,
-                         refusals_ = 0, retries_ = 0;
+    std::atomic<int64_t> refusals_ = 0, retries_ = 0;
     std::mutex mutex_;
     std::vector<Handle> handles_;
     std::unordered_map<void*, std::unordered_set<c10::cuda::CUDAStream>> foreign_uses_;
@@ -217,8 +206,7 @@ class Device {
     cudaStream_t follower_ = nullptr;
     // The figures when the totals were last reset.
     struct {
-        int64_t blocks, bytes, padding;
-        size_t live_blocks;
+        Counts::Totals totals;
         DbStats stats;
     } reset_{};
 };

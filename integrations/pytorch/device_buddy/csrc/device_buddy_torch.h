@@ -18,10 +18,16 @@ const char* db_torch_use_for_cuda(bool is_checked);
 // Puts the CPU tensors that are made from now on on a host pool.
 const char* db_torch_use_for_cpu(bool is_checked);
 
-// Until `db_torch_end_scope`, the calling thread's tensors have this label, or count against a
-// budget of `limit` bytes on each device. Scopes nest.
+// A budget lets its tensors hold `limit` bytes on each device, whichever threads make them. It
+// nests in the one that is open on the calling thread, and may be deleted while it is in use.
+typedef struct DbTorchBudget DbTorchBudget;
+const char* db_torch_new_budget(const char* name, size_t limit, DbTorchBudget** budget);
+const char* db_torch_delete_budget(DbTorchBudget* budget);
+
+// Until `db_torch_end_scope`, the calling thread's tensors have this label, or count against this
+// budget. Scopes nest.
 const char* db_torch_begin_label(const char* name);
-const char* db_torch_begin_budget(const char* name, size_t limit);
+const char* db_torch_begin_budget(const DbTorchBudget* budget);
 const char* db_torch_end_scope(void);
 
 // Gives the devices' memory back and keeps its addresses. No tensor is used until `db_torch_wake`.
