@@ -34,6 +34,16 @@ impl Mappings {
         self.spans.insert(start, end);
     }
 
+    /// The memory that has to stay mapped for `span`, which is all mapped.
+    pub fn around(&self, span: &Range<usize>) -> Range<usize> {
+        if let Some(page) = self.page {
+            let start = span.start - (span.start - self.base) % page;
+            return start..self.base + (span.end - self.base).next_multiple_of(page);
+        }
+        let start = self.spans.range(..=span.start).next_back().map_or(span.start, |it| *it.0);
+        start..self.spans.range(..span.end).next_back().map_or(span.end, |it| span.end.max(*it.1))
+    }
+
     /// What can be unmapped of `span`, which is all mapped: its last whole mappings, and no more of
     /// them than reach `goal` bytes.
     pub fn whole_within(&self, span: Range<usize>, goal: usize) -> Option<Range<usize>> {

@@ -14,6 +14,8 @@ mod observer;
 mod refusal;
 mod request;
 mod reservations;
+#[allow(dead_code, reason = "its only client, the runtime, is optional")]
+pub mod room;
 mod spare_pages;
 mod stats;
 mod stream;
@@ -83,4 +85,9 @@ pub(crate) use request::{Account, Request, Site};
 pub use stats::Stats;
 pub(crate) use stream::Stream;
 pub(crate) use thread_cache::MAX_CACHED_SIZE;
+#[allow(
+    unused_imports,
+    reason = "the only client that keeps tickets, the runtime, is optional"
+)]
+pub(crate) use waiters::Ticket;
 pub(crate) use waiters::Waiter;

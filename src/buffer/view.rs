@@ -100,10 +100,11 @@ impl<'a, T: Pod, B: Backend> ViewMut<'a, T, B> {
 
     pub(super) fn copy(self, source: View<'_, T, B>) -> Result<(), Error> {
         equal_lengths(source.len(), self.len())?;
+        let from = source.allocation;
         let Some((target, source)) = self.as_view().span()?.zip(source.span()?) else {
             return Ok(());
         };
         // SAFETY: the target is exclusive, and so cannot overlap the source, which is initialised and as long.
-        self.allocation.checked(unsafe { target.backend.copy(target, source) })
+        self.allocation.checked_copy(from, unsafe { target.backend.copy(target, source) })
     }
 }

@@ -40,6 +40,16 @@ impl<B: Backend> Pool<B> {
         ClientQueue::new(self.0.allocator().pool())
     }
 
+    /// The largest block that would fit under `limit` if only the live blocks that `is_kept` picks were left.
+    #[allow(dead_code, reason = "its only client, the runtime, is optional")]
+    pub(crate) fn room_beside(
+        &self,
+        limit: usize,
+        is_kept: impl Fn(std::ops::Range<usize>) -> bool,
+    ) -> usize {
+        crate::alloc::room::beside(self.core(), limit, is_kept)
+    }
+
     /// Room for `len` elements, aligned for them and to `align`, a power of two.
     #[inline(always)]
     #[track_caller]

@@ -28,9 +28,15 @@ pub enum RuntimeError {
         /// The bytes that the device has beside its networks.
         capacity: usize,
     },
-    /// The run would have to wait for memory, and the queue is full.
-    #[error("too many runs are waiting for memory")]
+    /// The run would have to wait, and the queue is full.
+    #[error("too many runs are waiting for memory, a runner or their callback")]
     QueueFull,
+    /// The run was [cancelled](super::Run::cancel).
+    #[error("the run was cancelled")]
+    Cancelled,
+    /// The run had not ended by its [deadline](super::State::set_deadline).
+    #[error("the run's deadline has passed")]
+    DeadlinePassed,
     /// The manager has been stopped, or the executor shut down.
     #[error("{0} has stopped")]
     Stopped(Arc<str>),

@@ -43,8 +43,8 @@ pub use executor::{Executor, ExecutorBuilder, GraphBuilder};
 pub use graph::{Graph, State};
 pub use manager::{DeviceManager, DeviceManagerBuilder};
 pub use network::{Function, Network};
-pub use run::{Finished, NodeTimings, Refused, Run, RunId, Timings};
+pub use run::{Canceller, Finished, NodeTimings, Refused, Run, RunId, Timings};
 pub use signal::Pending;
 
-/// How many runs may wait for memory, unless a builder says otherwise.
+/// How many runs may wait, unless a builder says otherwise.
 const DEFAULT_QUEUE: usize = 1024;

@@ -37,6 +37,10 @@ impl<T> Queue<T> {
         self.1.recv().expect("a queue has both ends")
     }
 
+    pub fn pop_before(&self, deadline: std::time::Instant) -> Option<T> {
+        self.1.recv_deadline(deadline).ok()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.1.is_empty()
     }
@@ -65,6 +69,11 @@ impl<T> Queue<T> {
                 None => items = self.1.wait(items, None),
             }
         }
+    }
+
+    /// loom has no clock.
+    pub fn pop_before(&self, _: std::time::Instant) -> Option<T> {
+        Some(self.pop())
     }
 
     pub fn is_empty(&self) -> bool {

@@ -164,3 +164,29 @@ fn a_copy_from_a_lost_device_leaves_the_other_in_use() -> Outcome {
     assert_is!(run.wait().result, Err(RuntimeError::DeviceLost { device, .. }) if &*device == "a");
     Ok(start(&b, "take").wait().result?)
 }
+
+#[test]
+fn a_failed_copy_between_devices_of_one_kind_blames_the_lost_end() -> Outcome {
+    for lost in ["a", "b"] {
+        let latch = Latch::default();
+        let [a, b] = ["a", "b"].map(|name| {
+            loaded(
+                sim(name),
+                [idle("make").output::<u8>("y", 64), idle("take").input::<u8>("x", 64)],
+            )
+        });
+        let cpu = loaded(host("cpu"), [latch.function("hold")]);
+        let executor = Executor::builder().device(&a).device(&b).device(&cpu).build()?;
+        let graph = executor.graph("g").node("1", "make", ["a"]).node("2", "hold", ["cpu"]);
+        let graph =
+            graph.node("3", "take", ["b"]).order("1", "2").order("2", "3").edge("1", "y", "3", "x");
+        let run = executor.run(graph.build()?.state()?, ())?;
+        latch.arrived.reaches(1);
+        let (failing, healthy) = if lost == "a" { (&a, &b) } else { (&b, &a) };
+        failing.backend().fail_all_calls(LOST);
+        latch.open();
+        assert_is!(run.wait().result, Err(RuntimeError::DeviceLost { device, .. }) if &*device == lost);
+        start(healthy, "take").wait().result?;
+    }
+    Ok(())
+}

@@ -4,9 +4,12 @@
 
 mod admission;
 mod callbacks;
+mod cancelling;
+mod evictions;
 mod executor;
 mod failures;
 mod manager;
+mod overload;
 mod random_graphs;
 mod rig;
 mod spans;

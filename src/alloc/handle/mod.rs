@@ -315,6 +315,27 @@ impl<B: Backend> Allocation<B> {
         self.core().checked(outcome)
     }
 
+    /// Like `checked`, for a copy from `source`. A loss may be that of either device, so each is asked.
+    pub fn checked_copy(
+        &self,
+        source: &Self,
+        outcome: Result<(), BackendError>,
+    ) -> Result<(), Error> {
+        let is_lost = |end: &Self| {
+            _ = end.checked(end.backend().fence(end.stream()));
+            matches!(end.core().check_alive(), Err(Error::Poisoned(_)))
+        };
+        match outcome {
+            Err(cause @ BackendError::Lost { .. })
+                if self.shared != source.shared && is_lost(source) && !is_lost(self) =>
+            {
+                Err(BackendError::Other(format!("the source's device has failed: {cause}").into())
+                    .into())
+            }
+            outcome => self.checked(outcome),
+        }
+    }
+
     /// Notes that the work queued so far on `user`, a stream of `backend`, uses this block.
     pub fn record_use(&self, backend: &B, user: &Stream<B>) -> Result<(), Error> {
         let own = backend.stream_of_this_thread(&user.queue);

@@ -284,6 +284,9 @@ unsafe impl Backend for Sim {
         source: Span<'_, Self>,
     ) -> Result<(), BackendError> {
         self.count_call()?;
+        if !Arc::ptr_eq(&self.device, &source.backend.device) {
+            source.backend.count_call()?;
+        }
         // The target is queued again after the source, so that its use ends after all that either waits for.
         self.queue(&target, target.stream, true);
         self.queue(&source, target.stream, false);

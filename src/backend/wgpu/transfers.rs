@@ -75,13 +75,7 @@ impl Copier {
         let mut bytes = vec![0; size.min(MAX_PART) as usize];
         parts(size, MAX_PART).try_for_each(|(at, size)| {
             let bytes = &mut bytes[..size as usize];
-            other.read(source.skip(at), bytes).map_err(|error| match error {
-                // Passing on the other device's loss would poison this device's pool.
-                BackendError::Lost { .. } => {
-                    BackendError::Other("the source's device is lost".into())
-                }
-                error => error,
-            })?;
+            other.read(source.skip(at), bytes)?;
             self.write(target.skip(at), bytes)
         })
     }

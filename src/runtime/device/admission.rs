@@ -7,6 +7,9 @@
 //!
 //! A reservation that lacks memory holds up no such request. What it lacks is held by runs in
 //! flight, and their functions would have to wait behind it.
+//!
+//! Networks keep whole pages, of which an eviction may leave only a part in use. So the capacity for
+//! runs is the largest block that fits beside the networks, where that is less than the bytes say.
 
 use super::{
     Device, Hardware,
@@ -15,10 +18,11 @@ use super::{
 };
 use crate::{
     Error,
-    alloc::{ClientQueue, Waiter},
+    alloc::{ClientQueue, Ticket, Waiter},
     runtime::RuntimeError,
     sync::Mutex,
 };
+use hashbrown::HashMap;
 use std::sync::{
     Arc,
     atomic::{AtomicU64, Ordering::Relaxed},
@@ -44,12 +48,18 @@ pub struct AdmissionControl {
 struct Counters {
     /// The bytes that networks hold until they are evicted.
     resident: usize,
+    /// The largest block that fits beside the networks.
+    room: usize,
+    /// Whether work was in flight when that was measured, whose own blocks may have made it too small.
+    is_room_in_doubt: bool,
     /// The bytes held by runs, and by networks while they load. They are released when that work
     /// ends, so a reservation may wait for them.
     transient: usize,
     /// For each network, the most that a run of one of its functions needs.
     run_sizes: Vec<usize>,
     queue: ClientQueue<Queued>,
+    /// The tickets of the queued reservations, by their addresses.
+    tickets: HashMap<usize, Ticket, ahash::RandomState>,
 }
 
 struct Queued {
@@ -70,7 +80,13 @@ pub trait Reservation: Send + Sync {
     fn needed(&self, admission: &AdmissionControl, headroom: usize) -> usize;
 
     /// Takes all the memory that is needed, or none. It is called with the admission lock held.
-    fn take(&self, admission: &AdmissionControl, needed: usize) -> Result<(), Error>;
+    /// One that `is_alone` has nothing to wait for.
+    fn take(
+        &self,
+        admission: &AdmissionControl,
+        needed: usize,
+        is_alone: bool,
+    ) -> Result<(), Error>;
 
     /// Continues once the reservation has left the queue, granted or not. It is called with no lock
     /// held.
@@ -80,6 +96,10 @@ pub trait Reservation: Send + Sync {
 pub enum ReserveOutcome {
     Granted,
     Queued,
+}
+
+fn address_of(reservation: &dyn Reservation) -> usize {
+    std::ptr::from_ref(reservation).addr()
 }
 
 impl Counters {
@@ -108,9 +128,12 @@ impl AdmissionControl {
             wake,
             counters: Mutex::new(Counters {
                 resident: 0,
+                room: limit,
+                is_room_in_doubt: false,
                 transient: 0,
                 run_sizes: Vec::new(),
                 queue: hardware.pool.client_queue(),
+                tickets: HashMap::default(),
             }),
         }
     }
@@ -123,8 +146,21 @@ impl AdmissionControl {
 
     pub fn available(&self) -> usize {
         let counters = self.counters.lock();
-        let taken = counters.resident.saturating_add(counters.transient.max(counters.headroom()));
-        self.limit.saturating_sub(taken)
+        self.capacity_by(&counters).saturating_sub(counters.transient.max(counters.headroom()))
+    }
+
+    /// The most that one run can have.
+    pub fn capacity(&self) -> usize {
+        self.capacity_by(&self.counters.lock())
+    }
+
+    fn capacity_by(&self, counters: &Counters) -> usize {
+        self.limit.saturating_sub(counters.resident).min(counters.room)
+    }
+
+    fn measure_room(&self, counters: &mut Counters) {
+        counters.room = self.memory.room_for_values(self.limit);
+        counters.is_room_in_doubt = counters.transient > 0;
     }
 
     /// The bytes that admission counts for a buffer of `size` bytes.
@@ -136,23 +172,31 @@ impl AdmissionControl {
         }
     }
 
-    pub fn alloc(&self, size: usize) -> Result<Box<dyn AnyBuffer>, Error> {
-        self.memory.alloc(size)
+    pub fn alloc(&self, sizes: &[usize], is_alone: bool) -> Result<Vec<Box<dyn AnyBuffer>>, Error> {
+        self.memory.alloc(sizes, is_alone)
     }
 
     /// Fails if the reservation could not be granted even with no run in flight.
     pub fn check_fit(&self, reservation: &dyn Reservation) -> Result<(), RuntimeError> {
-        self.needed_by(reservation, &self.counters.lock()).map(drop)
+        self.needed_by(reservation, &mut self.counters.lock()).map(drop)
     }
 
     fn needed_by(
         &self,
         reservation: &dyn Reservation,
-        counters: &Counters,
+        counters: &mut Counters,
     ) -> Result<usize, RuntimeError> {
         let needed = reservation.needed(self, counters.headroom());
-        match self.limit.saturating_sub(counters.resident) {
-            capacity if needed <= capacity => Ok(needed),
+        self.check_capacity(needed, counters).map(|()| needed)
+    }
+
+    fn check_capacity(&self, needed: usize, counters: &mut Counters) -> Result<(), RuntimeError> {
+        let by_bytes = self.limit.saturating_sub(counters.resident);
+        if counters.is_room_in_doubt && needed > counters.room && needed <= by_bytes {
+            self.measure_room(counters);
+        }
+        match self.capacity_by(counters) {
+            capacity if needed <= capacity => Ok(()),
             capacity => {
                 Err(RuntimeError::DoesNotFit { device: self.name.clone(), needed, capacity })
             }
@@ -163,11 +207,11 @@ impl AdmissionControl {
     fn room_for(
         &self,
         reservation: &dyn Reservation,
-        counters: &Counters,
+        counters: &mut Counters,
     ) -> Result<Option<usize>, RuntimeError> {
         self.health.check()?;
         let needed = self.needed_by(reservation, counters)?;
-        let room = self.limit.saturating_sub(counters.resident) - needed;
+        let room = self.capacity_by(counters) - needed;
         Ok((counters.transient <= room).then_some(needed))
     }
 
@@ -181,7 +225,7 @@ impl AdmissionControl {
         let Some(needed) = self.room_for(reservation, counters)? else { return Ok(false) };
         // The counters alone cannot grant the reservation: the pool's free bytes may be fragmented,
         // so only allocating shows that it fits.
-        match reservation.take(self, needed) {
+        match reservation.take(self, needed, counters.transient == 0) {
             Ok(()) => counters.transient += needed,
             Err(Error::OutOfMemory(_)) if counters.transient > 0 => return Ok(false),
             Err(error) => return Err(error.into()),
@@ -205,8 +249,10 @@ impl AdmissionControl {
                 Err(self.health.check_for_loss(error))
             }
             _ if may_wait() => {
+                let address = address_of(&*reservation);
                 let queued = Arc::new(Queued { reservation, wake: Arc::clone(&self.wake) });
-                counters.queue.join(&queued);
+                let ticket = counters.queue.join(&queued);
+                counters.tickets.insert(address, ticket);
                 // No release may be coming, so a worker puts it behind those who wait for the pool.
                 if is_contested && counters.queue.len() == 1 {
                     queued.wake();
@@ -217,19 +263,44 @@ impl AdmissionControl {
         }
     }
 
+    /// Takes a reservation out of the queue, and says whether it was there. It then never proceeds.
+    pub fn withdraw(&self, reservation: &dyn Reservation) -> bool {
+        let mut counters = self.counters.lock();
+        let Some(ticket) = counters.tickets.remove(&address_of(reservation)) else { return false };
+        counters.queue.leave(ticket);
+        drop(counters);
+        self.serve_queue();
+        true
+    }
+
     /// Stops counting transient bytes that have been freed.
     pub fn release(&self, bytes: usize) {
         self.update_counters(|counters| counters.transient -= bytes);
     }
 
     /// Releases the `bytes` that a network reserved for loading, and counts its `resident` bytes
-    /// from now on.
-    pub fn add_resident(&self, bytes: usize, resident: usize, run_size: usize) {
+    /// from now on. It fails, and changes nothing, if some function on the device could then not run.
+    pub fn add_resident(
+        &self,
+        bytes: usize,
+        resident: usize,
+        run_size: usize,
+    ) -> Result<(), RuntimeError> {
+        let mut outcome = Ok(());
         self.update_counters(|counters| {
+            let (needed, room) =
+                (counters.headroom().max(run_size), self.memory.room_for_values(self.limit));
+            if needed > room {
+                let device = self.name.clone();
+                outcome = Err(RuntimeError::DoesNotFit { device, needed, capacity: room });
+                return;
+            }
             counters.transient -= bytes;
             counters.resident += resident;
             counters.run_sizes.push(run_size);
+            (counters.room, counters.is_room_in_doubt) = (room, counters.transient > 0);
         });
+        outcome
     }
 
     pub fn remove_resident(&self, resident: usize, run_size: usize) {
@@ -237,6 +308,7 @@ impl AdmissionControl {
             counters.resident -= resident;
             let at = counters.run_sizes.iter().position(|&size| size == run_size);
             at.map(|at| counters.run_sizes.swap_remove(at));
+            self.measure_room(counters);
         });
     }
 
@@ -251,7 +323,7 @@ impl AdmissionControl {
         change(&mut counters);
         while let Some((ticket, first)) = counters.queue.next(None) {
             let first = Arc::clone(&first.reservation);
-            if matches!(self.room_for(&*first, &counters), Ok(Some(_)))
+            if matches!(self.room_for(&*first, &mut counters), Ok(Some(_)))
                 && !counters.queue.take_turn_in_pool(ticket)
             {
                 return;
@@ -261,6 +333,7 @@ impl AdmissionControl {
                 return counters.queue.leave_pool();
             }
             counters.queue.leave(ticket);
+            counters.tickets.remove(&address_of(&*first));
             drop(counters);
             first.proceed(
                 self,

@@ -107,11 +107,12 @@ impl<B: Device> Resources<B> {
         copies: &mut Copies,
     ) -> Result<(), RuntimeError> {
         let Call { device, run, runner, .. } = *call;
-        self.fetch_inputs(call, copies).map_err(|error| run.check_copy_for_loss(error))?;
+        self.fetch_inputs(call, copies)
+            .map_err(|error| run.check_copy_for_loss(call.node, error))?;
         // Only an error of the computation is sure to be this device's own. A copy involves two.
         context.compute(call).map_err(|error| device.health.check_for_loss(error))?;
         download_outputs(call, &self.hardware.streams[runner], copies)
-            .map_err(|error| run.check_copy_for_loss(error))
+            .map_err(|error| run.check_copy_for_loss(call.node, error))
     }
 
     /// Uploads the inputs that were produced elsewhere. A value's first reader on a device does so

@@ -38,8 +38,8 @@ pub trait Caller {
     /// Marks the run as failed. Only its first error is kept.
     fn fail(&self, error: RuntimeError);
 
-    /// Takes the run's lost devices out of rotation after a failed copy.
-    fn check_copy_for_loss(&self, error: RuntimeError) -> RuntimeError;
+    /// Takes the lost ends of a failed copy for `node` out of rotation.
+    fn check_copy_for_loss(&self, node: u32, error: RuntimeError) -> RuntimeError;
 }
 
 /// One node of a run, on one runner of the device that has its function.

@@ -1,8 +1,10 @@
 //! A device's pool and streams, and the traits that reach them with the backend type erased.
 
-use super::{Device, transfer::Source, value_buffer::ValueBuffer};
+use super::{
+    Device, transfer::Source, value_buffer::ValueBuffer, values_in_flight::ValuesInFlight,
+};
 use crate::{Error, Pool, backend::BackendError};
-use std::any::Any;
+use std::{any::Any, sync::Arc};
 
 pub struct Hardware<B: Device> {
     /// The handle for all allocations and frees. They use one stream, so that they share one set of
@@ -10,6 +12,7 @@ pub struct Hardware<B: Device> {
     pub pool: Pool<B>,
     /// A handle like `pool`, labelled for the values of runs.
     values: Pool<B>,
+    in_flight: Arc<ValuesInFlight>,
     /// One set of streams for each runner.
     pub(super) streams: Vec<Streams<B>>,
 }
@@ -29,7 +32,12 @@ impl<B: Device> Hardware<B> {
             |_| Ok(Streams { upload: stream()?, compute: stream()?, download: stream()? });
         let streams = (0..runners).map(streams).collect::<Result<_, Error>>()?;
         let pool = stream()?;
-        Ok(Self { values: pool.labelled("values of runs"), pool, streams })
+        Ok(Self {
+            values: pool.labelled("values of runs"),
+            in_flight: Arc::default(),
+            pool,
+            streams,
+        })
     }
 }
 
@@ -41,14 +49,28 @@ pub(super) fn follow<B: Device>(later: &Pool<B>, earlier: &Pool<B>) -> Result<()
 }
 
 pub(super) trait Memory: Send + Sync {
-    fn alloc(&self, size: usize) -> Result<Box<dyn AnyBuffer>, Error>;
+    /// The values of a run. One that `is_alone` gets them in one block if it has to.
+    fn alloc(&self, sizes: &[usize], is_alone: bool) -> Result<Vec<Box<dyn AnyBuffer>>, Error>;
+    /// The largest block that fits under `limit` once the values of runs have been freed.
+    fn room_for_values(&self, limit: usize) -> usize;
     fn trim(&self) -> Result<usize, Error>;
     fn loss(&self) -> Option<BackendError>;
 }
 
 impl<B: Device> Memory for Hardware<B> {
-    fn alloc(&self, size: usize) -> Result<Box<dyn AnyBuffer>, Error> {
-        Ok(Box::new(ValueBuffer::new(&self.values, size)?))
+    fn alloc(&self, sizes: &[usize], is_alone: bool) -> Result<Vec<Box<dyn AnyBuffer>>, Error> {
+        let each = sizes.iter().map(|&size| ValueBuffer::new(&self.values, size));
+        let buffers = match each.collect() {
+            Err(Error::OutOfMemory(_)) if is_alone => {
+                ValueBuffer::in_one_block(&self.values, sizes)
+            }
+            outcome => outcome,
+        }?;
+        Ok(buffers.into_iter().map(|it| Box::new(it.listed_in(&self.in_flight)) as _).collect())
+    }
+
+    fn room_for_values(&self, limit: usize) -> usize {
+        self.pool.room_beside(limit, self.in_flight.others())
     }
 
     fn trim(&self) -> Result<usize, Error> {

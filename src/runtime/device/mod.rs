@@ -1,9 +1,10 @@
 //! One device: its memory, its threads, and the calls of its functions.
 //!
-//! A device knows runs only through three traits: [`Reservation`] for its admission queue,
-//! [`Runnable`] for its runners, and [`Caller`] for its functions.
+//! A device knows runs only through traits: [`Reservation`] for its admission queue,
+//! [`Runnable`] for its runners, [`Expiring`] for its clock, and [`Caller`] for its functions.
 
 mod admission;
+mod deadlines;
 mod draft;
 mod enqueue;
 mod exclusive;
@@ -17,9 +18,11 @@ mod transfer;
 #[allow(unsafe_code)]
 mod value_buffer;
 mod values;
+mod values_in_flight;
 mod worker_pool;
 
 pub(super) use admission::{AdmissionControl, Reservation, ReserveOutcome};
+pub(super) use deadlines::{Deadline, Expiring};
 pub(super) use draft::{Needs, NetworkDraft};
 pub(super) use exclusive::Activator;
 pub(super) use function::{Call, Caller, LoadedFunction, LoadedNetwork, Wait};
@@ -30,4 +33,4 @@ pub(super) use state::DeviceState;
 pub(super) use transfer::Staging;
 pub(super) use values::{Cell, Input, Origin, Output};
 pub use worker_pool::devices_in_use;
-pub(super) use worker_pool::{Job, Runnable};
+pub(super) use worker_pool::{Job, Runnable, WorkerPool};

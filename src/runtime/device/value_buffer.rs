@@ -1,12 +1,15 @@
 //! The buffer of one value or constant, which can be bound to any stream with no event.
 
+use super::values_in_flight::{Listed, ValuesInFlight};
 use crate::{Error, Pool, SharedBuffer, StreamView, View, ViewMut, backend::Backend};
-use std::marker::PhantomData;
+use std::{marker::PhantomData, sync::Arc};
 
 /// A device buffer whose uses the runtime orders. The runtime starts a node only once the host has
 /// seen its inputs' work end, and drops a value once all its uses have ended. So each use follows
 /// those that it conflicts with.
 pub struct ValueBuffer<B: Backend> {
+    /// Declared first, so that the block's next owner is never taken for a value.
+    _listed: Option<Listed>,
     bytes: SharedBuffer<u8, B>,
     /// How many bytes from the buffer's start have been written.
     filled: usize,
@@ -23,7 +26,26 @@ impl<B: Backend> ValueBuffer<B> {
     pub fn new(pool: &Pool<B>, size: usize) -> Result<Self, Error> {
         // SAFETY: no byte past `filled` is read, and on the host no slice is made over it.
         let bytes = unsafe { pool.alloc_bytes(size)?.assume_init() }.into_shared();
-        Ok(Self { bytes, filled: 0 })
+        Ok(Self { _listed: None, bytes, filled: 0 })
+    }
+
+    /// Buffers of these sizes that lie in one block, which is freed with the last of them.
+    #[track_caller]
+    pub fn in_one_block(pool: &Pool<B>, sizes: &[usize]) -> Result<Vec<Self>, Error> {
+        let padded = |size: usize| size.max(1).next_multiple_of(pool.alignment());
+        let (whole, mut end) = (Self::new(pool, sizes.iter().copied().map(padded).sum())?, 0);
+        let part = |&size| {
+            let start = end;
+            end += padded(size);
+            Ok(Self { _listed: None, bytes: whole.bytes.share(start..start + size)?, filled: 0 })
+        };
+        sizes.iter().map(part).collect()
+    }
+
+    /// The same buffer, listed among `values` for as long as it lasts.
+    pub fn listed_in(self, values: &Arc<ValuesInFlight>) -> Self {
+        let address = self.bytes.extent.address;
+        Self { _listed: (!self.bytes.is_empty()).then(|| values.list(address)), ..self }
     }
 
     /// The buffer's first `len` bytes, bound to the stream that it was allocated for.

@@ -1,7 +1,11 @@
 //! A device's worker pool. Runners queue work on the device. Waiters wait for that work, and call
-//! callbacks. One more thread admits the runs that the pool wakes, since any other may be waiting behind those.
+//! callbacks. One more thread admits the runs that the pool wakes, since any other may be waiting behind those. It
+//! also ends runs at their deadlines.
 
-use super::admission::{AdmissionControl, Waker};
+use super::{
+    admission::{AdmissionControl, Waker},
+    deadlines::{Deadline, Deadlines, Expiring},
+};
 use crate::{
     runtime::{
         Pending, RuntimeError,
@@ -19,7 +23,7 @@ use crate::{
 };
 use std::{
     iter,
-    sync::{self, Arc},
+    sync::{self, Arc, Weak},
 };
 
 static IN_USE: sync::atomic::AtomicUsize = sync::atomic::AtomicUsize::new(0);
@@ -88,11 +92,12 @@ impl Batch {
 }
 
 pub struct WorkerPool {
-    runners: usize,
+    pub runners: usize,
     waiters: usize,
     to_run: Queue<Job>,
     to_wait: Queue<Job>,
     to_admit: Arc<Queue<Job>>,
+    pub deadlines: Deadlines,
     /// Each thread holds a guard until it exits.
     alive: Arc<WaitGroup>,
     threads: Mutex<Vec<JoinHandle<()>>>,
@@ -107,6 +112,7 @@ impl WorkerPool {
             to_run: Queue::new(),
             to_wait: Queue::new(),
             to_admit: Arc::new(Queue::new()),
+            deadlines: Deadlines::default(),
             alive: Arc::default(),
             threads: Mutex::default(),
             is_shut_down: Mutex::default(),
@@ -129,6 +135,23 @@ impl WorkerPool {
 
     pub fn on_waiter(&self, task: impl FnOnce() + Send + 'static) {
         self.to_wait.push(Job::Task(Box::new(task)));
+    }
+
+    pub fn add_deadline(&self, deadline: Deadline, run: Weak<dyn Expiring>) {
+        if self.deadlines.add(deadline, run) {
+            self.to_admit.push(Job::Admit);
+        }
+    }
+
+    /// The next job of `queue`. The admitter ends the runs that are due meanwhile.
+    fn next_job(&self, queue: &Queue<Job>) -> Job {
+        let is_admitter = std::ptr::eq(queue, &*self.to_admit);
+        while let Some(next) = is_admitter.then(|| self.deadlines.expire_due()).flatten() {
+            if let Some(job) = queue.pop_before(next) {
+                return job;
+            }
+        }
+        queue.pop()
     }
 
     /// Returns a function that has the admission queue served. It does not block.
@@ -195,7 +218,7 @@ impl WorkerPool {
 fn work(workers: &WorkerPool, admission: &AdmissionControl, queue: &Queue<Job>, runner: usize) {
     loop {
         // A job may be the last owner of a user's value, whose drop may panic.
-        match queue.pop() {
+        match workers.next_job(queue) {
             Job::Node(run, node) => {
                 catch_and_log_panic(move || run.execute(&mut iter::once(&[node][..]), runner))
             }

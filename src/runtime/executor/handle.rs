@@ -64,16 +64,17 @@ impl ExecutorBuilder {
         self
     }
 
-    /// Sets how many of the executor's runs may wait for memory; by default 1,024. More are
-    /// refused.
+    /// Sets how many of the executor's runs may wait for memory, a runner, a device or their callback; by default
+    /// 1,024. Each runner of its devices may have one more, and the rest are refused.
     pub fn queue(self, runs: usize) -> Self {
         Self { queue: runs, ..self }
     }
 
     /// Builds the executor. Fails if two devices have the same name.
     pub fn build(self) -> Result<Executor, RuntimeError> {
+        let runners = self.devices.iter().map(|it| it.0.state.workers.runners).sum();
         let devices = Devices::new(self.devices)?;
-        let submit_queue = Arc::new(SubmitQueue::new("the executor".into(), self.queue));
+        let submit_queue = Arc::new(SubmitQueue::new("the executor".into(), self.queue, runners));
         Ok(Executor { submit_queue, devices })
     }
 }

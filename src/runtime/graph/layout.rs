@@ -88,6 +88,13 @@ impl Node {
 }
 
 impl Layout {
+    /// Whether a run could use `replica` now.
+    pub fn is_in_use(&self, replica: &Replica) -> bool {
+        let device = &self.devices[replica.device];
+        device.health.check().is_ok()
+            && device.enter().is_ok_and(|_guard| self.networks[replica.network].0.enter().is_ok())
+    }
+
     /// The indices of the graph's outputs if `is_output`, and otherwise of its inputs.
     pub(super) fn ports_of_kind(&self, is_output: bool) -> impl Iterator<Item = usize> {
         self.port_numbers

@@ -9,7 +9,7 @@ use crate::{
     runtime::{RuntimeError, device::Staging},
     workspace::Id,
 };
-use std::{cell::Cell, fmt, sync::Arc};
+use std::{cell::Cell, fmt, sync::Arc, time::Instant};
 
 /// The inputs and outputs of one run of a function or a graph, in host memory that is pinned where a
 /// CUDA device takes part.
@@ -27,11 +27,19 @@ struct Inner {
     /// The nodes that the next run binds to a replica, each with that replica.
     bound: Vec<(u32, u16)>,
     is_timed: bool,
+    deadline: Option<Instant>,
 }
 
 impl State {
     pub(super) fn new(home: Arc<StatePool>, pooled: PooledState, generation: u64) -> Self {
-        Self(Box::new(Inner { home, pooled, generation, bound: Vec::new(), is_timed: false }))
+        Self(Box::new(Inner {
+            home,
+            pooled,
+            generation,
+            bound: Vec::new(),
+            is_timed: false,
+            deadline: None,
+        }))
     }
 
     /// Sets an input from a slice of exactly its size.
@@ -89,6 +97,16 @@ impl State {
         self.0.is_timed = true;
     }
 
+    /// Makes the state's next run end with [`RuntimeError::DeadlinePassed`] if it has not ended by `deadline`, as if it
+    /// were [cancelled](crate::runtime::Run::cancel) then. `None` removes a deadline, as from a state that was refused.
+    pub fn set_deadline(&mut self, deadline: impl Into<Option<Instant>>) {
+        self.0.deadline = deadline.into();
+    }
+
+    pub(in crate::runtime) fn deadline(&self) -> Option<Instant> {
+        self.0.deadline
+    }
+
     pub(in crate::runtime) fn layout(&self) -> &Arc<Layout> {
         &self.0.home.layout
     }
@@ -119,13 +137,13 @@ impl State {
             .try_for_each(|port| pooled.without_stale_data(port).map(drop))
     }
 
-    /// Forgets the run's bindings and its request for timings, and its outputs too if it has
+    /// Forgets the run's bindings, its deadline and its request for timings, and its outputs too if it has
     /// failed.
     pub(in crate::runtime) fn end_run(&mut self, has_failed: bool) {
-        let Inner { home, pooled, bound, is_timed, .. } = &mut *self.0;
+        let Inner { home, pooled, bound, is_timed, deadline, .. } = &mut *self.0;
         home.layout.ports_of_kind(true).for_each(|port| pooled.is_stale[port] = has_failed);
         bound.clear();
-        *is_timed = false;
+        (*is_timed, *deadline) = (false, None);
     }
 }
 

@@ -67,7 +67,8 @@ impl<B: Device> DeviceManagerBuilder<B> {
         Self { waiters, ..self }
     }
 
-    /// Sets how many of the manager's runs may wait for memory; by default 1,024. More are refused.
+    /// Sets how many of the manager's runs may wait for memory, a runner, the device or their callback; by default
+    /// 1,024. Each runner may have one more, and the rest are refused.
     pub fn queue(self, runs: usize) -> Self {
         Self { queue: runs, ..self }
     }
@@ -129,7 +130,7 @@ impl<B: Device> DeviceManagerBuilder<B> {
                 peak_flops: self.peak_flops.or(peak_flops),
                 memory_bandwidth: self.memory_bandwidth.or(memory_bandwidth),
             },
-            submit_queue: Arc::new(SubmitQueue::new(self.name, self.queue)),
+            submit_queue: Arc::new(SubmitQueue::new(self.name, self.queue, self.runners)),
             catalog: Mutex::default(),
         })));
         let state = &owner.0.state;

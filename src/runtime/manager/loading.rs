@@ -73,7 +73,7 @@ impl<B: Device> Reservation for Loading<B> {
         resident.saturating_add(preparation.max(run).max(headroom))
     }
 
-    fn take(&self, _: &AdmissionControl, needed: usize) -> Result<(), Error> {
+    fn take(&self, _: &AdmissionControl, needed: usize, _: bool) -> Result<(), Error> {
         self.transient.store(needed, Relaxed);
         Ok(())
     }
@@ -88,10 +88,13 @@ impl<B: Device> Loading<B> {
     fn finish(&self, granted: Result<(), RuntimeError>) {
         let Some((draft, promise, _guard)) = self.rest.lock().take() else { return };
         let (device, transient) = (&self.device, self.transient.load(Relaxed));
-        let loaded = catch_panic_in(&self.name, || granted.and_then(|()| self.load(draft)));
+        let loaded = catch_panic_in(&self.name, || {
+            let (network, functions) = granted.and_then(|()| self.load(draft))?;
+            device.state.admission.add_resident(transient, network.bytes, network.run_size)?;
+            Ok((network, functions))
+        });
         let outcome = match loaded {
             Ok((network, functions)) => {
-                device.state.admission.add_resident(transient, network.bytes, network.run_size);
                 device.catalog.lock().publish(network, functions);
                 Ok(())
             }

@@ -1,9 +1,6 @@
 //! Taking a run from node to node, and delivering its result.
 
-use super::{
-    Finished, NodeTimings,
-    run_state::{Completion, RunState},
-};
+use super::{Finished, NodeTimings, ending::Completion, run_state::RunState};
 use crate::{
     runtime::device::{Call, Caller, DeviceState, Runnable, Wait},
     sync::threads::atomic::Ordering::{AcqRel, Relaxed},
@@ -41,7 +38,8 @@ impl RunState {
         self.clock.as_ref().inspect(|(_, timings)| timings.lock().admitted = self.now());
         match self.layout.nodes.len() {
             0 => self.deliver(None),
-            _ => self.dispatch(self.layout.roots.clone()),
+            _ if self.ending.may_dispatch() => self.dispatch(self.layout.roots.clone()),
+            _ => Arc::clone(self).deliver_later(self.device(0)),
         }
     }
 
@@ -104,7 +102,7 @@ impl RunState {
     /// Queues a node's work on its device. A node that leaves nothing to wait for ends here.
     #[inline]
     fn enqueue(self: &Arc<Self>, device: &DeviceState, node: u32, runner: usize) -> Next {
-        if self.has_failed() {
+        if !self.ending.may_begin_node() {
             return self.end(device, node, None);
         }
         let (function, started) = (self.function(node), self.now());
@@ -182,7 +180,7 @@ impl RunState {
         if !self.cells.is_empty() {
             self.free_values(node);
         }
-        let children = if self.has_failed() { &[] } else { &self.node(node).children[..] };
+        let children = if self.ending.has_failed() { &[] } else { &self.node(node).children[..] };
         let mut ready = children.iter().copied().filter(|&child| {
             let parents = self.layout.parents[child as usize];
             parents == 1
@@ -206,9 +204,14 @@ impl RunState {
     /// Delivers the result, once no node is in flight or will start. A callback runs on a waiter of
     /// `device` if one is given, and otherwise on the calling thread.
     fn deliver(&self, device: Option<&DeviceState>) {
+        self.ending.complete().into_iter().for_each(|it| self.deliver_with(it, device));
+    }
+
+    pub(super) fn deliver_with(&self, completion: Completion, device: Option<&DeviceState>) {
         let span = self.inner_span(|run| tracing::info_span!(parent: run, "result"));
         let entered = span.enter();
-        let Completion { mut state, error, promise, guards } = self.finish();
+        let Completion { mut state, error, promise, accepted, guards } = completion;
+        self.finish(&mut state);
         state.end_run(error.is_some());
         let timings = self.clock.as_ref().map(|(start, timings)| super::Timings {
             finished: start.elapsed(),
@@ -216,7 +219,7 @@ impl RunState {
         });
         let result = error.map_or(Ok(()), Err);
         let finished = Finished { id: self.id, result, context: (), state, timings };
-        let Some(callback) = promise.fulfil_deferring_callback(finished) else { return };
+        let Some(callback) = promise.fulfil_deferring_callback(finished, accepted) else { return };
         drop(entered);
         let call = move || {
             span.in_scope(callback);

@@ -1,19 +1,27 @@
 //! The state of a run in flight, and where its values are.
 
-use super::{Finished, RunId, Timings, demands::Demands, placement::Placement};
+use super::{
+    Finished, RunId, Timings,
+    demands::Demands,
+    ending::{Completion, Ending},
+    placement::Placement,
+};
 use crate::{
     runtime::{
         RuntimeError, State,
-        device::{Caller, Cell, DeviceState, Input, LoadedFunction, Origin, Output, Staging},
+        device::{
+            Caller, Cell, Deadline, DeviceState, Input, LoadedFunction, Origin, Output, Staging,
+            WorkerPool,
+        },
         graph::{Layout, Node},
-        signal::{Promise, WaitGuard},
+        signal::Promise,
     },
     sync::CachePadded,
     sync::{
         Mutex,
         threads::{
             RwLock,
-            atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering},
+            atomic::{AtomicU32, AtomicUsize, Ordering},
         },
     },
 };
@@ -23,7 +31,7 @@ use tracing::Span;
 pub struct RunState {
     pub(super) id: RunId,
     pub(super) layout: Arc<Layout>,
-    replicas: Vec<u16>,
+    pub(super) replicas: Vec<u16>,
     /// A table with one cell for each slot and device, indexed by `slot * devices + device`.
     pub(super) cells: Vec<Cell>,
     ports: Vec<RwLock<Option<Staging>>>,
@@ -34,18 +42,10 @@ pub struct RunState {
     pub(super) finished_parents: Vec<AtomicU32>,
     /// How many nodes are ready or running.
     pub(super) unfinished: CachePadded<AtomicUsize>,
-    has_failed: AtomicBool,
     pub(super) span: Span,
     pub(super) clock: Option<(Instant, Mutex<Timings>)>,
-    /// What is needed to deliver the result. It is taken when the run ends.
-    completion: Mutex<Option<Completion>>,
-}
-
-pub(super) struct Completion {
-    pub state: State,
-    pub error: Option<RuntimeError>,
-    pub promise: Promise<Finished<()>>,
-    pub guards: Vec<WaitGuard>,
+    deadline: Option<Instant>,
+    pub(super) ending: Ending,
 }
 
 /// Makes a run's span within the caller's span, unless that is another run's `result`. Otherwise a
@@ -79,15 +79,16 @@ impl RunState {
             queued: Mutex::default(),
             finished_parents: layout.nodes.iter().map(|_| AtomicU32::new(0)).collect(),
             unfinished: CachePadded(AtomicUsize::new(layout.roots.len())),
-            has_failed: AtomicBool::new(false),
             span: run_span(id, &layout.name),
             clock: state.is_timed().then(|| (Instant::now(), Mutex::default())),
-            completion: Mutex::new(Some(Completion {
+            deadline: state.deadline(),
+            ending: Ending::new(Completion {
                 state,
                 error: None,
                 promise,
+                accepted: None,
                 guards: placement.guards,
-            })),
+            }),
             layout,
         };
         let count = run.layout.slots * run.layout.devices.len();
@@ -151,9 +152,10 @@ impl RunState {
         }
     }
 
-    #[inline]
-    pub(super) fn has_failed(&self) -> bool {
-        self.has_failed.load(Ordering::Acquire)
+    /// Its deadline, and the workers that watch it. A run with no node ends as it starts.
+    pub(super) fn watched_deadline(&self) -> Option<(&WorkerPool, Deadline)> {
+        let deadline = self.deadline.filter(|_| !self.replicas.is_empty())?;
+        Some((&self.device(0).workers, (deadline, self.id.get())))
     }
 
     /// Counts the run as waiting, unless it is already. Returns `false` if its submit queue is full.
@@ -181,12 +183,18 @@ impl RunState {
 
     /// Frees the memory that the run still holds, and gives the state its buffers back. No node may
     /// be in flight.
-    pub(super) fn finish(&self) -> Completion {
+    pub(super) fn finish(&self, state: &mut State) {
+        self.watched_deadline().inspect(|(workers, deadline)| workers.deadlines.remove(*deadline));
         self.leave_queue();
         (0..self.cells.len()).for_each(|cell| self.free(cell));
-        let mut completion = self.completion.lock().take().expect("a run ends once");
-        completion.state.buffers().extend(self.ports.iter().filter_map(|port| port.write().take()));
-        completion
+        state.buffers().extend(self.ports.iter().filter_map(|port| port.write().take()));
+    }
+
+    /// Gives back the state of a run that nothing else refers to.
+    pub(super) fn refuse(&self) -> State {
+        let mut completion = self.ending.complete().expect("it has not started");
+        self.finish(&mut completion.state);
+        completion.state
     }
 
     /// Makes a child of the run's span, with that span's subscriber and not the current thread's.
@@ -220,27 +228,16 @@ impl Caller for RunState {
         }
     }
 
-    /// The error does not say which end of the copy is lost, so each device's pool is asked.
+    /// The error does not say which end of the copy is lost, so the pool of each is asked.
     #[cold]
-    fn check_copy_for_loss(&self, error: RuntimeError) -> RuntimeError {
-        let devices = self.layout.devices.iter();
-        match error.loss() {
-            Some(_) => devices
-                .filter_map(|device| device.check_pool_for_loss())
-                .fold(error, |_, lost| lost),
-            None => error,
-        }
+    fn check_copy_for_loss(&self, node: u32, error: RuntimeError) -> RuntimeError {
+        let values = self.node(node).inputs.iter().map(|&it| &self.layout.values[it as usize]);
+        let ends = values.filter_map(|value| value.producer.ok()).chain([node]);
+        ends.filter_map(|end| self.device(end).check_pool_for_loss()).last().unwrap_or(error)
     }
 
     #[cold]
     fn fail(&self, error: RuntimeError) {
-        let mut error = Some(error);
-        if let Some(completion) =
-            self.completion.lock().as_mut().filter(|completion| completion.error.is_none())
-        {
-            completion.error = error.take();
-        }
-        self.has_failed.store(true, Ordering::Release);
-        crate::runtime::error::catch_and_log_panic(|| drop(error));
+        self.ending.fail(error);
     }
 }

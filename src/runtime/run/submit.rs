@@ -1,33 +1,55 @@
 //! Accepting or refusing a run.
 
-use super::{Refused, Run, placement::Placement, run_state::RunState};
+use super::{
+    Canceller, Refused, Run,
+    placement::{Avoided, Placement},
+    run_state::RunState,
+};
 use crate::runtime::{RuntimeError, State, signal::promise, submit_queue::SubmitQueue};
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 pub fn submit<C>(
     queue: &Arc<SubmitQueue>,
     mut state: State,
     context: C,
 ) -> Result<Run<C>, Refused<C>> {
-    let placement = match choose_placement(queue, &mut state) {
-        Ok(placement) => placement,
-        Err(error) => return Err(Refused { error, context, state }),
-    };
-    let (promise, pending) = promise();
-    let run = Arc::new(RunState::new(state, placement, promise));
-    match run.admit() {
-        Ok(()) => Ok(Run::new(run.id, context, pending)),
-        Err(error) => Err(Refused { error, context, state: run.finish().state }),
+    if let Err(error) = prepare(queue, &mut state) {
+        return Err(Refused { error, context, state });
+    }
+    let mut avoided = Avoided::default();
+    loop {
+        let placement = match queue.enter().and_then(|it| Placement::new(&state, it, &avoided)) {
+            Ok(placement) => placement,
+            Err(error) => return Err(Refused { error, context, state }),
+        };
+        let (promise, pending) = promise();
+        let run = Arc::new(RunState::new(state, placement, promise));
+        let error = match run.check_fit() {
+            Ok(()) => match run.ending.accept(queue).and_then(|()| run.admit()) {
+                Ok(()) => {
+                    run.watch_deadline();
+                    return Ok(Run::new(run.id, context, pending, Canceller(Arc::downgrade(&run))));
+                }
+                Err(error) => error,
+            },
+            Err((device, error)) => {
+                state = run.refuse();
+                match avoided.move_off(device, error, &state, &run.replicas) {
+                    Ok(()) => continue,
+                    Err(error) => return Err(Refused { error, context, state }),
+                }
+            }
+        };
+        return Err(Refused { error, context, state: run.refuse() });
     }
 }
 
-fn choose_placement(
-    queue: &Arc<SubmitQueue>,
-    state: &mut State,
-) -> Result<Placement, RuntimeError> {
+fn prepare(queue: &Arc<SubmitQueue>, state: &mut State) -> Result<(), RuntimeError> {
     if !Arc::ptr_eq(queue, &state.layout().submit_queue) {
         return Err(RuntimeError::ForeignState);
     }
-    state.clear_unwritten_inputs()?;
-    Placement::new(state, queue.enter()?)
+    if state.deadline().is_some_and(|deadline| deadline <= Instant::now()) {
+        return Err(RuntimeError::DeadlinePassed);
+    }
+    state.clear_unwritten_inputs()
 }

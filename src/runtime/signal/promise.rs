@@ -40,17 +40,23 @@ pub fn promise<T>() -> (Promise<T>, Pending<T>) {
 impl<T> Promise<T> {
     /// Delivers the result. This never unwinds, whatever the receiver does.
     pub fn fulfil(self, result: T) {
-        self.fulfil_deferring_callback(result).into_iter().for_each(|callback| callback());
+        self.fulfil_deferring_callback(result, ()).into_iter().for_each(|callback| callback());
     }
 
     /// Delivers the result, but returns the receiver's callback, if there is one, for the caller to
-    /// run.
-    pub fn fulfil_deferring_callback(self, result: T) -> Option<impl FnOnce()> {
+    /// run. It drops `until_seen` just before the receiver can see the result.
+    pub fn fulfil_deferring_callback<G>(self, result: T, until_seen: G) -> Option<impl FnOnce()> {
         let mut slot = self.0.slot.lock();
         let receiver = match std::mem::replace(&mut *slot, Slot::Empty) {
-            Slot::Callback(callback) => return Some(move || call(|| callback(result))),
+            Slot::Callback(callback) => {
+                return Some(move || {
+                    drop(until_seen);
+                    call(|| callback(result));
+                });
+            }
             receiver => receiver,
         };
+        drop(until_seen);
         *slot = Slot::Ready(result);
         drop(slot);
         call(|| {
