@@ -66,24 +66,23 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut warm_calls = None;
     for gain in 1..=8u32 {
         let uniform = pool.alloc_from_slice(&[gain])?;
-        let mut histogram = pool.alloc_zeroed::<u32>(BINS)?;
 
-        // No chunk may be both read and written in one dispatch, so each temporary names the
-        // bindings that it will meet.
         let mut scope = CommandScope::new(&pool)?;
         let (uniform, input) = (scope.read(&uniform)?, scope.read(&input)?);
-        let bins = scope.write(&mut histogram)?;
-        let scaled = scope.temporary::<u32>(LEN, &[uniform, input])?;
-        let blurred = scope.temporary::<u32>(LEN, &[scaled, bins])?;
+        let scaled = scope.output::<u32>(LEN)?;
         scope.dispatch(&scale, &[uniform, input, scaled], GROUPS)?;
+        let blurred = scope.output::<u32>(LEN)?;
         scope.dispatch(&blur, &[scaled.read_only(), blurred], GROUPS)?;
+        scope.release(scaled)?;
+        let bins = scope.output::<u32>(BINS)?;
         scope.dispatch(&count, &[blurred.read_only(), bins], GROUPS)?;
+        let histogram = scope.keep::<u32>(bins)?;
         scope.submit()?;
 
-        assert_eq!(histogram.read_to_vec()?, expected(&signal, gain));
+        assert_eq!(histogram.into_buffer()?.read_to_vec()?, expected(&signal, gain));
         let calls = pool.stats().backend_calls;
         assert_eq!(calls, *warm_calls.get_or_insert(calls), "only the first frame takes memory");
     }
-    println!("8 histograms match the CPU's, in {} chunks", pool.stats().chunks);
+    println!("8 histograms match the CPU's, with {} bytes staged", pool.stats().staged_bytes);
     Ok(())
 }

@@ -136,7 +136,11 @@ pub(super) fn trim<B: Backend>(
     }
     core.device().check_may_release(&stream.queue)?;
     core.heaps.lock().for_each_cache(|cache, blocks| _ = cache.drain(blocks));
-    steal::everything(growth, stream, None)?;
+    // The rest of a chunk of uploads would be of no use to a trim, and outputs would be put there.
+    match core.config().backend.binds_whole_chunks {
+        true => steal::chunks(growth, stream),
+        false => steal::everything(growth, stream, None),
+    }?;
     let goal = || Excess::to_trim(if target == 0 { usize::MAX } else { excess() });
     let of_blocks =
         core.pages.return_idle(&growth.lock, &core.heaps, (stream.index, &stream.queue), goal())?;

@@ -44,7 +44,26 @@ impl<B: Backend> Allocator<B> {
     }
 
     fn shared(pool: &PoolRef<B>, queue: B::Stream, role: Role<B>) -> Result<Self, Error> {
-        let (id, pool) = (pool.backend().stream_id(&queue)?, pool.clone());
+        Self::with_id(pool, pool.backend().stream_id(&queue)?, queue, role)
+    }
+
+    /// A handle on a second heap of the home stream, if uploads are to have chunks of their own.
+    pub fn for_uploads(pool: &PoolRef<B>) -> Result<Option<Self>, Error> {
+        let (config, queue) = (pool.config(), pool.backend().home_stream());
+        let id = !pool.backend().stream_id(&queue)?;
+        let is_wanted = config.backend.binds_whole_chunks && config.fits_chunks;
+        is_wanted.then(|| Self::with_id(pool, id, queue, Role::Shared)).transpose()
+    }
+
+    /// Whether this handle's memory was set aside for it: by an admission, or as the pool's first chunk or reserve.
+    pub fn has_memory_set_aside(&self) -> bool {
+        !matches!(self.stream().role, Role::Shared)
+            || self.pool.config().first_chunk_size > self.pool.config().chunk_size
+            || self.pool.heaps.lock().has_reserve()
+    }
+
+    fn with_id(pool: &PoolRef<B>, id: u64, queue: B::Stream, role: Role<B>) -> Result<Self, Error> {
+        let pool = pool.clone();
         let mut locked = pool.heaps.lock();
         let streams = locked.blocks().streams();
         if let Some(stream) = streams.find(id).map(|stream| NonNull::from(&**stream)) {

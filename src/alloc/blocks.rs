@@ -1,7 +1,8 @@
 //! The arena and the stream heaps, with the counts that change whenever a block does.
 
 use super::{
-    chunks::{ArenaOf, ChunkId, ChunkState, Chunks},
+    chunk_sizes::Splitting,
+    chunks::{ArenaOf, Backing, ChunkId, ChunkState, Chunks},
     config::{Config, HandleOf, IdOf, StoreOf},
     placement::{self, Placement},
     request::Request,
@@ -23,6 +24,10 @@ pub enum Pick {
     Largest(usize),
     /// Those that could help stream heap `heap` to `size` bytes; see `Heap::useful`.
     Useful { heap: usize, size: usize, most: usize, page: Option<usize> },
+    /// The least chunk of this size pool that is all free and holds this many bytes.
+    ChunkFor(SizePool, usize),
+    /// Every chunk that is all free.
+    Chunks,
 }
 
 impl Pick {
@@ -38,6 +43,8 @@ pub struct Blocks<B: Backend> {
     references: usize,
     /// The blocks that have been cut from each size pool, and have not merged again.
     cut_blocks: [usize; 2],
+    /// Set while a large chunk is kept for requests of about its size.
+    pub splitting: Option<Splitting>,
     /// It lacks what threads have not flushed yet.
     load: Load,
     growables: Load,
@@ -63,6 +70,7 @@ impl<B: Backend> Blocks<B> {
             chunks: ChunkState::default(),
             references: 0,
             cut_blocks: [0; 2],
+            splitting: None,
             load: Load::default(),
             growables: Load::default(),
             flushes: 0,
@@ -202,6 +210,9 @@ impl<B: Backend> Blocks<B> {
         request: Request<'_>,
         size: usize,
     ) -> Option<Placed<IdOf<B>>> {
+        if !B::Memory::HAS_ADDRESSES && pool == SizePool::Large && self.splitting.is_some() {
+            return None;
+        }
         let list = self.streams.list_of_counted(pool.list_of(heap));
         let mut placed = self.arena.alloc_sized(list, request.size, size, request.align).ok()?;
         if request.overhead > 0 {
@@ -234,13 +245,17 @@ impl<B: Backend> Blocks<B> {
         if self.streams.list(list).is_empty() {
             return None;
         }
+        let splitting = self.splitting.filter(|_| !self.streams.is_reserving(list / 2));
         let (list, Request { size, align, .. }) = (self.streams.list_mut(list), request);
+        let block = self.arena.block_size(size);
+        let is_allowed = |chunk: &Backing<B>| {
+            splitting.is_none_or(|it| it.allows(chunk.region.size, block))
+                && !apart.iter().any(|id| chunk.is(id))
+        };
         loop {
-            let placed = match apart {
-                [] => self.arena.alloc(list, size, align),
-                _ => self
-                    .arena
-                    .alloc_among(list, size, align, |chunk| !apart.iter().any(|id| chunk.is(id))),
+            let placed = match (apart, splitting) {
+                ([], None) => self.arena.alloc(list, size, align),
+                _ => self.arena.alloc_among(list, size, align, is_allowed),
             };
             if !matches!(placed, Err(Miss::Corrupt)) {
                 return placed.ok().inspect(|_| self.cut_blocks[list.id() % 2] += 1);
@@ -395,6 +410,9 @@ impl<B: Backend> Blocks<B> {
             let chosen = match pick {
                 _ if list(from).is_empty() => continue,
                 Pick::Largest(most) => self.arena.largest(list(from), epoch, most),
+                Pick::ChunkFor(wanted, _) if wanted != pool => continue,
+                Pick::ChunkFor(_, size) => self.arena.whole_chunks(list(from), epoch, size, 1),
+                Pick::Chunks => self.arena.whole_chunks(list(from), epoch, 1, usize::MAX),
                 Pick::Useful { heap, size, most, page } => {
                     self.arena.useful((list(from), epoch), list(heap), (size, most), page)
                 }

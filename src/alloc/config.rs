@@ -26,6 +26,8 @@ pub struct Config {
     pub chunk_size: usize,
     /// Whether a range may grow by more than it must, up to the end of a huge page.
     pub rounds_growth: bool,
+    /// Whether the size of each chunk follows from its request, in place of the two sizes above.
+    pub fits_chunks: bool,
     pub huge_threshold: usize,
     /// The bound on each thread's cache.
     pub thread_cache: usize,

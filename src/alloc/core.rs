@@ -18,7 +18,7 @@ use crate::{
 };
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, atomic::AtomicU64},
 };
 
 pub type Handler<T> = Box<dyn Fn(&T) + Send + Sync>;
@@ -37,6 +37,8 @@ pub struct Core<B: Backend> {
     /// Stands for the usage of the raw blocks that were never buffers, so that the backend hears of their untracked work.
     pub(super) raw_usage: B::Usage,
     pub(super) pages: Pages<B>,
+    /// See [`Stats::staged_bytes`](crate::Stats::staged_bytes).
+    pub staged_bytes: AtomicU64,
     link: Arc<Link<B>>,
     on_corruption: Handler<Corruption>,
     on_pressure: Option<PressureCallback>,
@@ -57,7 +59,16 @@ impl<B: Backend> Core<B> {
         let Handlers { on_corruption, on_pressure, observer } = handlers;
         let (heaps, pages) = (Heaps::new(config), Pages::new(backend, config, cap, observer));
         let (raw_usage, link, loss) = (B::Usage::default(), Link::new(), OnceLock::new());
-        Self { heaps, raw_usage, pages, link, on_corruption, on_pressure, loss }
+        Self {
+            heaps,
+            raw_usage,
+            pages,
+            staged_bytes: AtomicU64::new(0),
+            link,
+            on_corruption,
+            on_pressure,
+            loss,
+        }
     }
 
     #[inline(always)]

@@ -100,7 +100,7 @@ impl<B: Backend> Goal<B> for FreeSpace {
         Ok(locked
             .blocks()
             .can_hold(need.source.index, need.request.size)
-            .then(|| locked.stop_separating_small()))
+            .then(|| locked.note_reserve()))
     }
 
     fn grow(&self, growth: &Growth<'_, B>, need: &Need<'_, B>) -> Result<Option<()>, Refusal> {

@@ -1,6 +1,7 @@
 //! Taking more memory from the backend: a chunk, or pages of a range.
 
 use super::{
+    chunk_sizes,
     chunks::Backing,
     config::{IdOf, StoreOf},
     core::Core,
@@ -208,7 +209,18 @@ impl<'a, B: Backend> Growth<'a, B> {
     fn add_chunk(&self, need: &Need<'_, B>, heap: usize, step: usize) -> Result<(), Refusal> {
         let footprint = self.footprint(need.request);
         let is_large = step > 0 && footprint > step.max(LARGE_CHUNK_UNIT);
-        let preferred = if is_large { footprint.next_multiple_of(LARGE_CHUNK_UNIT) } else { step };
+        let preferred = if step > 0 && self.core.config().fits_chunks {
+            let shared = match need.pool {
+                SizePool::Small => self.core.heaps.lock().blocks().chunk_state().small_bytes(),
+                SizePool::Large => self.core.pages.reserved() / PARTS_PER_STEP,
+            };
+            let fitted = chunk_sizes::for_request(footprint, shared, self.core.pages.ceiling());
+            if need.pool == SizePool::Small { fitted } else { fitted.max(step) }
+        } else if is_large {
+            footprint.next_multiple_of(LARGE_CHUNK_UNIT)
+        } else {
+            step
+        };
         let region = self.allocate(need.request, Some(preferred))?;
         let (span, mut locked) =
             (region.address..region.address + region.size, self.core.heaps.lock());

@@ -48,6 +48,7 @@ struct State<B: Backend> {
     waiters: Waiters,
     /// Where small requests look first.
     small_pool: SizePool,
+    has_reserve: bool,
     trusted_peak: TrustedPeak,
     /// The device is lost, or the pool sleeps.
     is_halted: bool,
@@ -137,6 +138,7 @@ impl<B: Backend> Heaps<B> {
             holders: Holders::default(),
             deferred: Deferred::new(),
             waiters: Waiters::default(),
+            has_reserve: false,
             small_pool: if config.separates_small { SizePool::Small } else { SizePool::Large },
             trusted_peak: TrustedPeak::default(),
             is_halted: false,
@@ -289,8 +291,14 @@ impl<B: Backend> Locked<'_, B> {
         if size <= self.heaps.config.small_limit { self.state.small_pool } else { SizePool::Large }
     }
 
-    /// Lets small requests share the memory of large ones from now on.
-    pub fn stop_separating_small(&mut self) {
+    /// Whether the user has reserved memory.
+    pub fn has_reserve(&self) -> bool {
+        self.state.has_reserve
+    }
+
+    /// Lets all requests share their memory from now on.
+    pub fn note_reserve(&mut self) {
+        self.state.has_reserve = true;
         self.state.small_pool = SizePool::Large;
         self.state.blocks.require_gaps(false);
     }

@@ -1,13 +1,17 @@
 //! Choosing the idle pages that go back, so that a request can have them mapped where it needs them.
 
 use super::{
+    chunk_sizes,
     chunks::{Excess, Least},
+    core::Core,
     exchange::{Exchange, Side},
     growth::Growth,
     need::Need,
     refusal::{Refusal, Spare},
+    steal,
     steal::WORKING_SETS,
     stream::SizePool,
+    stream::Stream,
     vacant::{self, Whose},
 };
 use crate::backend::{Backend, BackendError};
@@ -58,6 +62,28 @@ pub fn exchange<B: Backend>(
         lock.exchange.set(Exchange::OnlyTo(side));
     }
     Ok(())
+}
+
+/// The bytes that should go back before a pool whose chunks fit their requests grows for `need`.
+pub fn excess_of_chunks<B: Backend>(core: &Core<B>, need: &Need<'_, B>) -> usize {
+    if !core.config().fits_chunks {
+        return 0;
+    }
+    let (live, size) = (core.heaps.lock().blocks().load().live, need.request.size);
+    let most = chunk_sizes::most_reserved(live.peak().max(live.now() + size), core.pages.ceiling());
+    (core.pages.reserved() + size).saturating_sub(most)
+}
+
+/// Returns about `excess` bytes of chunks that are all free.
+pub fn return_chunks<B: Backend>(
+    growth @ Growth { core, lock }: &Growth<'_, B>,
+    source: &Stream<B>,
+    excess: usize,
+) -> Result<(), BackendError> {
+    core.heaps.lock().for_each_cache(|cache, blocks| _ = cache.drain(blocks));
+    steal::chunks(growth, source)?;
+    let own = (source.index, &*source.queue);
+    core.pages.return_idle(lock, &core.heaps, own, Excess::to_trim(excess)).map(drop)
 }
 
 /// Returns about `missing` idle bytes, other than `spare`, and says whether anything went back.

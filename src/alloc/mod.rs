@@ -23,6 +23,7 @@ mod stream;
 // The parts under the pool's lock.
 mod accounts;
 mod blocks;
+pub mod chunk_sizes;
 mod chunks;
 mod deferred;
 mod holders;

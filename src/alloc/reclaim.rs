@@ -5,6 +5,7 @@ use super::{
     blocks::Pick,
     budget::BudgetNode,
     callback,
+    chunk_sizes::Splitting,
     core::Core,
     deferred::MemoryUse,
     goal::Goal,
@@ -21,13 +22,13 @@ use super::{
     wait::Wait,
 };
 use crate::{
-    backend::Backend,
+    backend::{Backend, BackendError},
     error::{Error, OutOfMemory, Reason, Shortage},
 };
 use std::{sync::Arc, time::Duration};
 
 /// Each step makes the request try again if it has found anything. They go from cheap to dear.
-const ORDER: [Step; 16] = {
+const ORDER: [Step; 17] = {
     use Step::*;
     [
         // With no more than the pool's own lock:
@@ -42,6 +43,7 @@ const ORDER: [Step; 16] = {
         StealFromBusyStreams,
         // With memory calls:
         ExchangeIdlePages,
+        ReturnUnsuitedChunks,
         Grow,
         // Under pressure:
         DrainAllCaches,
@@ -72,6 +74,8 @@ enum Step {
     StealFromBusyStreams,
     /// Growable buffers take the pages of free blocks, and blocks take those of vacant ranges.
     ExchangeIdlePages,
+    /// Where chunks fit their requests, idle ones make way for a new one. Under pressure a small block would take a large one.
+    ReturnUnsuitedChunks,
     Grow,
     DrainAllCaches,
     StealEverything,
@@ -128,9 +132,15 @@ pub fn serve<B: Backend, G: Goal<B>>(
         wait,
         pass: Pass::default(),
         callback: callback::Calls::default(),
+        has_waited: false,
     };
     let outcome = search.run();
     search.restore_reservation();
+    if core.config().fits_chunks {
+        let mut locked = core.heaps.lock();
+        let splitting = Splitting::near(core.pages.ceiling(), locked.blocks().load().live.peak());
+        locked.blocks().splitting = splitting.filter(|_| !locked.has_reserve());
+    }
     search.unlock();
     drop(search);
     match &outcome {
@@ -155,6 +165,7 @@ struct Search<'a, B: Backend, G> {
     wait: Option<Wait<'a, B>>,
     pass: Pass<'a, B>,
     callback: callback::Calls,
+    has_waited: bool,
 }
 
 /// The state of one pass through the list.
@@ -220,6 +231,9 @@ impl<'a, B: Backend, G: Goal<B>> Search<'a, B, G> {
             // Growing is refused with no backend call, and says why.
             (Step::Grow, _) => true,
             _ if self.pass.is_futile => false,
+            (Step::StealFromBusyStreams, _) if self.core.config().backend.binds_whole_chunks => {
+                false
+            }
             (Step::EvictOwnCache | Step::ThrottleRunAhead | Step::StealFromBusyStreams, _) => {
                 G::IS_BLOCK
             }
@@ -311,11 +325,21 @@ impl<'a, B: Backend, G: Goal<B>> Search<'a, B, G> {
                 }
                 Progress::None
             }
+            Step::ReturnUnsuitedChunks => match idle_pages::excess_of_chunks(core, need) {
+                0 => Progress::None,
+                _ if !self.pass.may_release => Progress::None,
+                _ if self.waits_unlocked()? => Progress::Restart,
+                excess => {
+                    idle_pages::return_chunks(self.growth(), need.source, excess)?;
+                    Progress::None
+                }
+            },
             Step::Grow => Progress::Retry,
             Step::DrainAllCaches => {
                 let mut locked = core.heaps.lock();
                 locked.for_each_cache(|cache, blocks| _ = cache.drain(blocks));
                 locked.blocks().require_gaps(false);
+                locked.blocks().splitting = None;
                 Progress::Retry
             }
             Step::StealEverything => {
@@ -323,6 +347,7 @@ impl<'a, B: Backend, G: Goal<B>> Search<'a, B, G> {
                 Progress::Retry
             }
             // Even with nothing returned, one more try sees what was freed meanwhile.
+            Step::ReturnIdleMemory if self.waits_unlocked()? => Progress::Restart,
             Step::ReturnIdleMemory => match &self.pass.refusal {
                 Some(Refusal::Short { missing, spare, .. }) if self.pass.may_release => {
                     let (growth, spare) = (self.growth(), spare.as_ref());
@@ -341,6 +366,18 @@ impl<'a, B: Backend, G: Goal<B>> Search<'a, B, G> {
                 if self.last_resort(step) { Progress::Restart } else { Progress::None }
             }
         })
+    }
+
+    /// A backend whose waits run callbacks is not waited for as memory goes back. So this waits for it once, with no lock
+    /// held, and says whether it has done so now.
+    fn waits_unlocked(&mut self) -> Result<bool, BackendError> {
+        if !self.core.config().backend.runs_callbacks
+            || std::mem::replace(&mut self.has_waited, true)
+        {
+            return Ok(false);
+        }
+        self.pass.growth = None;
+        self.core.backend().synchronize().map(|()| true)
     }
 
     fn is_futile(&self) -> bool {

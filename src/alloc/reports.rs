@@ -22,6 +22,7 @@ fn figures<B: Backend>(core: &Core<B>, pool: &mut Snapshot<'_, B>) -> Stats {
     let held = core.pages.held();
     let growables = *pool.blocks.growables();
     Stats {
+        staged_bytes: core.staged_bytes.load(std::sync::atomic::Ordering::Relaxed),
         live_blocks: load.blocks as usize,
         live_bytes: load.live.now(),
         requested_bytes: load.requested.now(),

@@ -46,6 +46,8 @@ pub struct Stats {
     pub chunks: usize,
     /// Calls that took or returned memory or addresses, failed ones too.
     pub backend_calls: u64,
+    /// What command scopes have copied so far to suit wgpu's rules for bindings.
+    pub staged_bytes: u64,
     /// Host memory held for bookkeeping, apart from inline descriptors.
     pub metadata_bytes: usize,
     /// Those who wait for memory now: [requests](crate::Pool::waiting), runs, and threads that need a workspace region.

@@ -71,6 +71,7 @@ fn take_if_finished<B: Backend>(
     let mut transfer = |epochs| {
         let (heap, size, mut locked) = (need.source.index, need.request.size, core.heaps.lock());
         let pick = match keeps_useless_blocks(locked.blocks().streams(), source.index, heap) {
+            _ if core.config().backend.binds_whole_chunks => Pick::ChunkFor(need.pool, size),
             true => Pick::Useful { heap, size, most: *wanted, page: None },
             false => Pick::Largest(*wanted),
         };
@@ -127,6 +128,19 @@ pub fn behind_wait<B: Backend>(
     let receiver = if ordered == Ok(true) { destination } else { source };
     core.heaps.lock().blocks().transfer_all(IN_TRANSIT, receiver.index);
     ordered
+}
+
+/// Makes every chunk that is all free the destination's.
+pub fn chunks<B: Backend>(
+    growth: &Growth<'_, B>,
+    destination: &Stream<B>,
+) -> Result<(), BackendError> {
+    recycle::free_all_behind_waits(growth, destination)?;
+    let mut locked = growth.core.heaps.lock();
+    locked.blocks().transfer_all(UNUSED, destination.index);
+    let sources = locked.blocks().streams().richest_sources(usize::MAX);
+    drop(locked);
+    sources.iter().try_for_each(|it| behind_wait(growth, it, destination, Pick::Chunks).map(drop))
 }
 
 /// Makes all freed memory the destination's, apart from that of graph pools and reservations. With the `size` of a request, it may

@@ -44,6 +44,19 @@ impl<S: Store, T> Heap<S, T> {
         Chosen(large.chain(neighbours.filter(is_due)).filter(|&node| seen.insert(node)).collect())
     }
 
+    /// The `most` smallest blocks of `epoch` and earlier that are all of their chunks, and have at least `size` bytes.
+    pub fn whole_chunks(&self, from: &List<S>, epoch: usize, size: usize, most: usize) -> Chosen {
+        let is_whole = |&node: &u32| {
+            self.cache.load(from.node(node).block).is_ok_and(|(_, body)| {
+                body.size >= size && body.size == self.chunk(body.tag.chunk()).len
+            })
+        };
+        let mut chosen = Vec::from_iter(
+            from.down_to(size).filter(is_whole).filter(|&it| self.is_due(from, it, epoch)),
+        );
+        Chosen(chosen.split_off(chosen.len().saturating_sub(most)))
+    }
+
     /// A damaged block is due, so that it is marked corrupt.
     fn is_due(&self, from: &List<S>, node: u32, epoch: usize) -> bool {
         self.cache.load(from.node(node).block).map_or(true, |(_, body)| body.requested <= epoch)

@@ -24,6 +24,12 @@ pub struct Properties {
     pub has_contents: bool,
     /// Whether memory from `allocate` and `map` reads as zeros, so that it need not be cleared before its first use.
     pub is_zeroed: bool,
+    /// Set if one piece of work cannot both read and write a chunk. What is uploaded then gets chunks of its own. Such a
+    /// backend has one stream, and accepts [`note_use`](super::Backend::note_use).
+    pub binds_whole_chunks: bool,
+    /// Set if fences, waits and copies may run the user's callbacks. The pool then makes none under a lock, so
+    /// [`fence_freed`](super::Backend::fence_freed) has to give `None`.
+    pub runs_callbacks: bool,
     /// The largest request that thread caches should keep by size class, if the
     /// [usual one](crate::PoolBuilder::cached_size_limit) does not suit.
     pub cached_size_limit: Option<usize>,
@@ -45,6 +51,8 @@ impl Properties {
             has_exact_sizes: false,
             has_contents: true,
             is_zeroed: false,
+            binds_whole_chunks: false,
+            runs_callbacks: false,
             cached_size_limit: None,
             device: 0,
         }

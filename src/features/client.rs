@@ -10,7 +10,7 @@ use super::{
 use crate::{
     alloc::{
         Account, Allocation, Allocator, BudgetNode, Cap, ChunkId, Config, Core, Handler, Handlers,
-        Hooks, Options, PoolEvent, PoolRef, Request, Site, addresses,
+        Hooks, Options, PoolEvent, PoolRef, Request, Site, addresses, admin,
     },
     arena::MAX_REQUEST,
     backend::Backend,
@@ -21,13 +21,15 @@ use std::{ptr, sync::Arc, time::Duration};
 /// What all handles of a pool share. The pool closes when the last of them goes.
 struct OpenPool<B: Backend> {
     idle_timer: Option<IdleTimer>,
+    /// The heap of uploads, where they have their own.
+    uploads: Option<Arc<Allocator<B>>>,
     table: Arc<SideTable<B>>,
     pool: PoolRef<B>,
 }
 
 impl<B: Backend> Drop for OpenPool<B> {
     fn drop(&mut self) {
-        self.idle_timer = None;
+        (self.idle_timer, self.uploads) = (None, None);
         self.pool.backend().free_released(true);
         self.pool.close();
         self.table.release_quarantine(&self.pool, 0);
@@ -67,10 +69,8 @@ impl<B: Backend> Client<B> {
         checks: Checks,
         on_misuse: Handler<Misuse>,
     ) -> Result<Self, Error> {
-        let (queue, table) = (
-            backend.home_stream(),
-            Arc::new(SideTable::new(checks, config.backend.alignment, on_misuse)),
-        );
+        let (queue, table) =
+            (backend.home_stream(), Arc::new(SideTable::new(checks, &config.backend, on_misuse)));
         let hooks = Hooks {
             state: Arc::clone(&table) as _,
             on_free: SideTable::on_free,
@@ -78,7 +78,8 @@ impl<B: Backend> Client<B> {
         };
         // SAFETY: the reference goes straight into an `OpenPool`, whose drop closes the pool.
         let pool = unsafe { PoolRef::new(backend, (config, cap), handlers, hooks) };
-        let mut open = OpenPool { idle_timer: None, table, pool };
+        let mut open = OpenPool { idle_timer: None, uploads: None, table, pool };
+        open.uploads = Allocator::for_uploads(&open.pool)?.map(Arc::new);
         open.idle_timer =
             config.idle_time.map(|time| IdleTimer::start(open.pool.clone(), time)).transpose()?;
         let open = Arc::new(open);
@@ -106,6 +107,12 @@ impl<B: Backend> Client<B> {
             .allocator
             .resolved()?
             .map_or_else(|| self.clone(), |allocator| self.on(Arc::new(allocator))))
+    }
+
+    /// The handle that this one uploads through, if that is another.
+    pub fn for_uploads(&self) -> Option<Self> {
+        let is_free_to = |_: &_| self.plan().is_none() && !self.allocator.has_memory_set_aside();
+        self.open.uploads.as_ref().filter(is_free_to).map(|it| self.on(Arc::clone(it)))
     }
 
     /// Like `resolved`, but the handle of a graph pool stays as it is.
@@ -343,6 +350,9 @@ impl<B: Backend> Client<B> {
         let core = self.core();
         core.check_alive()?;
         core.backend().free_released(false);
+        if core.config().backend.runs_callbacks && admin::reserved_bytes(core) > 0 {
+            core.checked(core.backend().synchronize())?;
+        }
         self.table().release_quarantine_after(core, 0, || core.backend().synchronize());
         Ok(())
     }

@@ -33,8 +33,8 @@ pub struct Plan<B: Backend> {
 struct PlanState<B: Backend> {
     recorder: Option<StepRecorder>,
     schedule: Schedule,
-    /// The block and its address.
-    region: Option<(Allocation<B>, usize)>,
+    /// The block and the address of each of the schedule's regions, once it has them.
+    regions: Vec<(Allocation<B>, usize)>,
     /// It has a region, and is neither closed, nor a graph pool's, nor failed.
     is_serving: bool,
     /// One for each live buffer, and one for a graph pool.
@@ -76,7 +76,7 @@ impl<B: Backend> Drop for GraphReference<B> {
 impl<B: Backend> PlanState<B> {
     fn update(&mut self) {
         let is_barred = self.has_failed || self.closed.is_some() || self.graph.is_some();
-        self.is_serving = self.region.is_some() && !is_barred;
+        self.is_serving = !self.regions.is_empty() && !is_barred;
     }
 
     fn fail(&mut self) {
@@ -97,7 +97,8 @@ impl<B: Backend> PlanState<B> {
         (slot, offset): (u32, usize),
         home: Option<&Stream<B>>,
     ) -> Option<(Allocation<B>, usize)> {
-        let (region, address) = self.region.as_ref()?;
+        let (region, offset) = self.schedule.locate(offset);
+        let (region, address) = self.regions.get(region)?;
         // It comes from the `Arc`, since the last reference frees the plan through this pointer.
         let owner = NonNull::new(Arc::as_ptr(plan).cast_mut())?.cast();
         self.references += 1;
@@ -110,7 +111,8 @@ impl<B: Backend> PlanState<B> {
     }
 
     fn address_of(&self, slot: u32) -> usize {
-        self.region.as_ref().map_or(0, |(_, address)| address + self.schedule.offset_of(slot))
+        let (region, offset) = self.schedule.locate(self.schedule.offset_of(slot));
+        self.regions.get(region).map_or(0, |(_, address)| address + offset)
     }
 }
 
@@ -119,7 +121,7 @@ impl<B: Backend> Plan<B> {
         let state = PlanState {
             recorder: None,
             schedule: Schedule::empty(),
-            region: None,
+            regions: Vec::new(),
             is_serving: false,
             references: 0,
             graph: None,
@@ -155,20 +157,20 @@ impl<B: Backend> Plan<B> {
         self.with(|state| state.recorder = recorder);
     }
 
-    /// Starts serving from `region`, a block at `address` that holds the schedule.
-    pub fn open(&self, schedule: Schedule, region: Allocation<B>, address: usize) {
-        if region.has_block() {
-            // An observer is told of the buffers in it instead.
-            events::freed(&region, address);
+    /// Starts serving from `regions`: a block and its address for each of the schedule's.
+    pub fn open(&self, schedule: Schedule, regions: Vec<(Allocation<B>, usize)>) {
+        // An observer is told of the buffers in them instead.
+        for (region, address) in regions.iter().filter(|(region, _)| region.has_block()) {
+            events::freed(region, *address);
         }
-        let _unused = self.with(|state| match state.region {
-            // Live buffers may lie in the region that it has, so that stays.
-            Some(_) => Some((schedule, region)),
-            None => {
-                (state.schedule, state.region) = (schedule, Some((region, address)));
-                state.update();
-                None
+        let _unused = self.with(|state| {
+            // Live buffers may lie in the regions that it has, so those stay.
+            if !state.regions.is_empty() {
+                return Some((schedule, regions));
             }
+            (state.schedule, state.regions) = (schedule, regions);
+            state.update();
+            None
         });
     }
 
@@ -179,7 +181,7 @@ impl<B: Backend> Plan<B> {
     /// The region's size and its lower bound, and the requests that were served and that strayed.
     pub fn figures(&self) -> ([usize; 2], [u64; 2]) {
         self.with(|state| {
-            ([state.schedule.height, state.schedule.lower_bound], [state.served, state.strayed])
+            ([state.schedule.height(), state.schedule.lower_bound], [state.served, state.strayed])
         })
     }
 
@@ -220,7 +222,7 @@ impl<B: Backend> Plan<B> {
         // At home in the graph pool, a buffer passes for the graph's own, and so is reused in the capture.
         let stream_reference = graph.is_some().then(|| allocator.empty_on(stream));
         let (buffer, is_new_graph) = self.with(|state| {
-            state.region.as_ref().filter(|_| state.closed.is_none())?;
+            state.regions.first().filter(|_| state.closed.is_none())?;
             let is_its_graph = state
                 .graph
                 .as_ref()
@@ -287,17 +289,22 @@ impl<B: Backend> Plan<B> {
     fn free_region(&self) {
         // The schedule is large, and handles may keep the plan for long.
         let empty = Schedule::empty();
-        let (_schedule, region, has_failed) = self.with(|state| {
+        let (_schedule, regions, has_failed) = self.with(|state| {
             state.is_serving = false;
-            (mem::replace(&mut state.schedule, empty), state.region.take(), state.has_failed)
+            (
+                mem::replace(&mut state.schedule, empty),
+                mem::take(&mut state.regions),
+                state.has_failed,
+            )
         });
-        let Some((region, _)) = region else { return };
-        // To an observer it has been free memory so far.
-        SideTable::of(&region).announce(&region, None, events::kind_on(region.home()));
-        if has_failed {
-            SideTable::abandon(region);
-        } else {
-            _ = region.free();
+        for (region, _) in regions {
+            // To an observer it has been free memory so far.
+            SideTable::of(&region).announce(&region, None, events::kind_on(region.home()));
+            if has_failed {
+                SideTable::abandon(region);
+            } else {
+                _ = region.free();
+            }
         }
     }
 }

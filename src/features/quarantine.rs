@@ -14,6 +14,7 @@ pub struct Quarantine<B: Backend> {
     blocks: Mutex<Blocks<B>>,
     /// The size of a red zone.
     zone: usize,
+    runs_callbacks: bool,
 }
 
 pub struct Blocks<B: Backend> {
@@ -23,8 +24,12 @@ pub struct Blocks<B: Backend> {
 }
 
 impl<B: Backend> Quarantine<B> {
-    pub fn new(zone: usize) -> Self {
-        Self { blocks: Mutex::new(Blocks { queue: VecDeque::new(), bytes: 0 }), zone }
+    pub fn new(zone: usize, runs_callbacks: bool) -> Self {
+        Self {
+            blocks: Mutex::new(Blocks { queue: VecDeque::new(), bytes: 0 }),
+            zone,
+            runs_callbacks,
+        }
     }
 
     /// Takes a block and says how many bytes it holds then. It hands the block back if the pool is closed or the
@@ -60,12 +65,26 @@ impl<B: Backend> Quarantine<B> {
 
     /// The first stray write into any of its blocks.
     pub fn check_all(&self) -> Result<Option<Misuse>, BackendError> {
-        let blocks = self.blocks.lock();
-        blocks
-            .queue
-            .iter()
-            .find_map(|(block, info, _)| self.check(block, info).transpose())
-            .transpose()
+        let mut blocks = self.blocks.lock();
+        let mut queue = std::mem::take(&mut blocks.queue);
+        let check =
+            || queue.iter().find_map(|(block, info, _)| self.check(block, info).transpose());
+        let (mut blocks, found) = self.reading(blocks, check);
+        queue.append(&mut blocks.queue);
+        blocks.queue = queue;
+        found.transpose()
+    }
+
+    /// Runs `read` on blocks that have left the queue. The lock stays held, so that a thread that is short of memory does
+    /// not miss them, unless a callback of the backend might need it.
+    fn reading<'a, T>(
+        &'a self,
+        locked: MutexGuard<'a, Blocks<B>>,
+        read: impl FnOnce() -> T,
+    ) -> (MutexGuard<'a, Blocks<B>>, T) {
+        let locked = Some(locked).filter(|_| !self.runs_callbacks);
+        let found = read();
+        (locked.unwrap_or_else(|| self.blocks.lock()), found)
     }
 
     /// Verifies and frees the oldest blocks until at most `keep` bytes are left, and says whether it freed any.
@@ -90,8 +109,8 @@ impl<B: Backend> Quarantine<B> {
             let oldest = (blocks.bytes > keep).then(|| blocks.queue.pop_front());
             let Some((mut block, info, size)) = oldest.flatten() else { break };
             blocks.bytes -= size;
-            let found = synchronized.clone().and_then(|()| self.check(&block, &info));
-            // Under the lock, so that a thread that is short of memory does not miss the block.
+            let check = || synchronized.clone().and_then(|()| self.check(&block, &info));
+            let (blocks, found) = self.reading(blocks, check);
             block.leave_quarantine(size);
             let failure = if matches!(found, Ok(Some(_))) { None } else { block.free_block() };
             drop(blocks);

@@ -14,7 +14,7 @@ use crate::{
         Allocation, Allocator, Borrowed, BufferKind, Core, Handler, HookState, Hooked, IdOf,
         PoolEvent, admin, without_unwinding,
     },
-    backend::{Backend, BackendError, Keeper},
+    backend::{Backend, BackendError, Keeper, Properties},
     error::{Error, Misuse, MisuseKind},
     sync::{
         Mutex,
@@ -59,6 +59,9 @@ pub struct SideTable<B: Backend> {
     /// before that of a step's recorder, which a fork thus finds open.
     entries: Mutex<HashMap<IdOf<B>, Entry<B>, ahash::RandomState>>,
     quarantine: Quarantine<B>,
+    /// Where reads run callbacks, checks cannot keep `entries` locked. Each then has a list here, and blocks that are
+    /// freed meanwhile wait in the first. It is locked before `entries`.
+    parked: Option<Mutex<Vec<Vec<Allocation<B>>>>>,
     /// The raw blocks that need more than an entry in the address map, by address. It is locked before the rest.
     pub(super) raw: Mutex<BTreeMap<usize, WholeRaw<B>>>,
     checks: Checks,
@@ -68,12 +71,13 @@ pub struct SideTable<B: Backend> {
 }
 
 impl<B: Backend> SideTable<B> {
-    pub fn new(checks: Checks, alignment: usize, on_misuse: Handler<Misuse>) -> Self {
-        let zone = checks.zone(alignment);
+    pub fn new(checks: Checks, backend: &Properties, on_misuse: Handler<Misuse>) -> Self {
+        let zone = checks.zone(backend.alignment);
         Self {
             entries: Mutex::default(),
             raw: Mutex::default(),
-            quarantine: Quarantine::new(zone),
+            quarantine: Quarantine::new(zone, backend.runs_callbacks),
+            parked: backend.runs_callbacks.then(Mutex::default),
             checks,
             zone,
             on_misuse,
@@ -275,7 +279,15 @@ impl<B: Backend> SideTable<B> {
     /// The hook for a freed block that has an entry.
     pub fn on_free(block: Allocation<B>) -> Hooked<B> {
         let table = Self::of(&block);
-        let Some(Entry { info, armed, discarded, misuse, .. }) = table.take(block.id()) else {
+        let parked = table.parked.as_ref().map(Mutex::lock);
+        if parked.as_ref().is_some_and(|checks| !checks.is_empty()) {
+            drop(parked);
+            let state = Arc::clone(&block.hooks().state);
+            return Self::among(&*state).park(block);
+        }
+        let entry = table.take(block.id());
+        drop(parked);
+        let Some(Entry { info, armed, discarded, misuse, .. }) = entry else {
             return Hooked::Free(block);
         };
         drop(discarded);
@@ -296,6 +308,17 @@ impl<B: Backend> SideTable<B> {
             }
             _ => Hooked::Free(block),
         }
+    }
+
+    /// Keeps a freed block until the checks that are running have ended.
+    fn park(&self, block: Allocation<B>) -> Hooked<B> {
+        if let Some(first) =
+            self.parked.as_ref().map(Mutex::lock).as_mut().and_then(|it| it.first_mut())
+        {
+            first.push(block);
+            return Hooked::Taken(Ok(()));
+        }
+        Self::on_free(block)
     }
 
     /// Retires a block whose zones show a `misuse`, or else poisons it and puts it in quarantine.
@@ -374,22 +397,25 @@ impl<B: Backend> SideTable<B> {
 
     /// Waits for the device, and gives the first stray write into any red zone or any block in quarantine.
     pub fn check_all(&self, backend: &B) -> Result<Option<Misuse>, BackendError> {
+        self.parked.as_ref().inspect(|checks| checks.lock().push(Vec::new()));
         let entries = self.entries.lock();
-        let mut live = Vec::from_iter(
-            entries.values().filter_map(|entry| Some((entry.armed.as_ref()?, &entry.info))),
-        );
+        let mut live = Vec::from_iter(entries.values().filter_map(|entry| {
+            let block = entry.armed.as_ref()?;
+            // SAFETY: the locked entry, or else parking, keeps the block from being freed until the handle has been dropped.
+            Some((unsafe { block.borrow_on(block.home()) }, entry.info.clone()))
+        }));
+        let _entries = Some(entries).filter(|_| self.parked.is_none());
         live.sort_by_key(|(_, info)| info.payload.start);
-        backend.synchronize()?;
-        let check = |(block, info): (&Borrowed<B>, _)| {
-            // SAFETY: the locked entry keeps the block from being freed. A new handle leaves no uses behind in the entry.
-            let block = unsafe { block.borrow_on(block.home()) };
+        let check = |(block, info): (Borrowed<B>, _)| {
             // SAFETY: the entry is armed, so its zones have been filled.
-            unsafe { Checker::new(&block, info) }.check_zones(self.zone).transpose()
+            unsafe { Checker::new(&block, &info) }.check_zones(self.zone).transpose()
         };
-        live.into_iter()
-            .find_map(check)
-            .or_else(|| self.quarantine.check_all().transpose())
-            .transpose()
+        let found = backend.synchronize().and_then(|()| {
+            let found = live.into_iter().find_map(check);
+            found.or_else(|| self.quarantine.check_all().transpose()).transpose()
+        });
+        drop(self.parked.as_ref().and_then(|checks| checks.lock().pop()));
+        found
     }
 
     pub fn heap_bytes(&self) -> usize {

@@ -4,7 +4,7 @@ use super::{handle::Pool, limit::Limit};
 use crate::{
     alloc::{
         Config, Handler, Handlers, MAX_CACHED_SIZE, Observer, PoolEvent, PressureCallback,
-        ThreadSettings, has_slab,
+        ThreadSettings, chunk_sizes, has_slab,
     },
     arena::MAX_REQUEST,
     backend::{Backend, Properties, Ranges, StoreChoice},
@@ -98,8 +98,8 @@ impl<B: Backend> PoolBuilder<B> {
     /// The least that the pool grows by after that: by default 64 MiB for chunks, and 2 MiB for a
     /// range, or on a device up to 24 MiB as the live bytes grow. It takes less only where the limit or the backend leaves no more.
     ///
-    /// In [opaque memory](crate::backend::OpaqueMemory) the default is at most an eighth of the
-    /// builder's [`limit`](Self::limit), so that there are chunks to keep buffers apart in.
+    /// In [opaque memory](crate::backend::OpaqueMemory) a large request gets a chunk of just its size by
+    /// default. Small ones share chunks, which start at 256 KiB and grow with their number.
     pub fn chunk_size(mut self, bytes: usize) -> Self {
         self.chunk_size = Some(bytes);
         self
@@ -247,19 +247,23 @@ impl<B: Backend> PoolBuilder<B> {
             // A small buffer in a freed large block would keep all of that range's addresses.
             Some(ranges) if backend.address_limit.is_some() => (2 << 20, ranges.span),
             Some(_) => (2 << 20, usize::MAX),
-            None if B::Memory::HAS_ADDRESSES => (64 << 20, 1 << 30),
-            // Buffers can be kept apart only if the limit holds several chunks.
-            None => ((cap.most / 8).clamp(1, 64 << 20), 1 << 30),
+            None => (64 << 20, 1 << 30),
         };
-        let chunk_size = self.chunk_size.unwrap_or(chunk_size);
+        let is_sized_by_user = self.chunk_size.or(self.first_chunk_size).is_some();
+        let fits_chunks =
+            ranges.is_none() && !B::Memory::HAS_ADDRESSES && self.chunk_size.is_none();
+        let chunk_size = self.chunk_size.unwrap_or(if fits_chunks { 1 } else { chunk_size });
         let first_chunk_size = self.first_chunk_size.unwrap_or(chunk_size);
         if [chunk_size, first_chunk_size].iter().any(|size| !(1..=MAX_REQUEST).contains(size)) {
             return Err(Error::Config("a chunk size is 0, or more than any memory holds"));
         }
         let huge_threshold = self.huge_threshold.unwrap_or(huge_threshold);
         let cached_size_limit = self.cached_size_limit.or(backend.cached_size_limit);
-        let cached_size_limit =
-            cached_size_limit.unwrap_or(if B::Memory::HAS_ADDRESSES { 64 << 10 } else { 1 << 20 });
+        let cached_size_limit = cached_size_limit.unwrap_or(match B::Memory::HAS_ADDRESSES {
+            true => 64 << 10,
+            false if fits_chunks => chunk_sizes::largest_sharing(cap.most),
+            false => 1 << 20,
+        });
         if cached_size_limit > MAX_CACHED_SIZE {
             return Err(Error::Config("thread caches serve requests of at most 16 MiB"));
         }
@@ -279,8 +283,8 @@ impl<B: Backend> PoolBuilder<B> {
         }
         // Small requests share memory with large ones where one more page would matter, or the user has said how to grow.
         let separates_small = small_limit > 0
-            && cap.most.min(backend.capacity) >= 256 << 20
-            && self.chunk_size.or(self.first_chunk_size).is_none();
+            && (fits_chunks || cap.most.min(backend.capacity) >= 256 << 20)
+            && !is_sized_by_user;
         let Self { thread_cache, per_thread, .. } = self;
         let config = Config {
             backend,
@@ -289,6 +293,7 @@ impl<B: Backend> PoolBuilder<B> {
             first_chunk_size,
             chunk_size,
             rounds_growth: self.chunk_size.is_none(),
+            fits_chunks,
             huge_threshold,
             thread_cache,
             small_limit,

@@ -73,7 +73,8 @@ impl<B: Backend> Pool<B> {
     /// A copy of `values`.
     #[track_caller]
     pub fn alloc_from_slice<T: Pod>(&self, values: &[T]) -> Result<Buffer<T, B>, Error> {
-        self.alloc_uninit(values.len())?.init_from_slice(values)
+        let for_uploads = self.0.for_uploads().map(Self);
+        for_uploads.as_ref().unwrap_or(self).alloc_uninit(values.len())?.init_from_slice(values)
     }
 
     /// Room for `len` elements, which cannot be read until it is filled.
@@ -175,7 +176,7 @@ impl<B: Backend> Pool<B> {
     }
 
     /// The same pool, allocating in none of `chunks`, nor in those that this handle keeps out of already. Its requests
-    /// are no part of a [planned step](crate::Steps), which has only one region.
+    /// are no part of a [planned step](crate::Steps), whose offsets are fixed.
     #[must_use = "this handle is unchanged"]
     pub fn apart_from_chunks(&self, chunks: impl IntoIterator<Item = ChunkId>) -> Self {
         Self(self.0.with_extras(|extras| {

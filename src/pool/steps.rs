@@ -31,7 +31,7 @@ use std::{fmt, sync::Arc, time::Duration};
 /// [`begin`](Self::begin). A request that strays, by its size or its turn or because a buffer is kept
 /// longer than it was, is served by the ordinary pool, as is one whose buffer outlived the recorded step.
 ///
-/// The plan's region is one buffer of the pool, in its statistics and its budget. It goes back once
+/// The plan's region is one buffer of the pool, or several if no chunk can be that large. It is in the pool's statistics and its budget. It goes back once
 /// this value and the planned buffers are gone. For another plan, make another `Steps`.
 pub struct Steps<B: Backend = Host> {
     handle: Pool<B>,
@@ -137,30 +137,33 @@ impl<B: Backend> Steps<B> {
         if self.needs_own_blocks() {
             return Ok(());
         }
-        self.open(Schedule::plan(trace, self.handle.alignment(), &self.planner)?)
+        let backend = &self.handle.core().config().backend;
+        let max_chunk = backend.max_chunk / backend.granularity * backend.granularity;
+        self.open(Schedule::plan(trace, (backend.alignment, max_chunk), &self.planner)?)
     }
 
     #[track_caller]
     fn open(&mut self, schedule: Schedule) -> Result<(), Error> {
-        let Uninit { allocation, extent } = match self.take_region(&schedule) {
-            Ok(region) => region,
+        let regions = match self.take_regions(&schedule) {
+            Ok(regions) => regions,
             Err(error) => {
                 self.phase = Phase::Planned(schedule);
                 return Err(error);
             }
         };
         tracing::debug!(
-            bytes = schedule.height,
+            bytes = schedule.height(),
             lower_bound = schedule.lower_bound,
             "planned a step"
         );
-        self.plan.open(schedule, allocation, extent.address);
+        let blocks = regions.into_iter().map(|it| (it.allocation, it.extent.address));
+        self.plan.open(schedule, blocks.collect());
         self.phase = Phase::Serving;
         Ok(())
     }
 
     #[track_caller]
-    fn take_region(&self, schedule: &Schedule) -> Result<Uninit<u8, B>, Error> {
+    fn take_regions(&self, schedule: &Schedule) -> Result<Vec<Uninit<u8, B>>, Error> {
         let mut pool = self.handle.unplanned();
         if pool.0.label().is_none() {
             pool = pool.labelled("planned step");
@@ -170,10 +173,14 @@ impl<B: Backend> Steps<B> {
             return Err(BackendError::Capturing.into());
         }
         // What the recorded step has left idle would stay beside the region for good.
-        if pool.stats().largest_free_block < schedule.height {
+        if pool.stats().largest_free_block < schedule.height() {
             pool.trim()?;
         }
-        pool.alloc_aligned(schedule.height, schedule.align)
+        let mut regions = Vec::new();
+        for &size in &schedule.regions {
+            regions.push(pool.alloc_aligned(size, schedule.align)?);
+        }
+        Ok(regions)
     }
 }
 

@@ -29,11 +29,15 @@ fn the_default_step_follows_the_growth_mode<B: Backend>(rig: &Rig<B>) {
     let pool = rig.builder().build().unwrap();
     assert_eq!(tracker(&pool).calls, 0);
     drop(pool.alloc_bytes(MIB + 1).unwrap());
-    let step = if rig.growth == Growth::Range { 2 * MIB } else { 64 * MIB };
+    let step = match rig.growth {
+        Growth::Range => 2 * MIB,
+        _ if rig.is_opaque() => (MIB + 1).next_multiple_of(pool.alignment()),
+        _ => 64 * MIB,
+    };
     assert_eq!((pool.growth(), audit(&pool).reserved_bytes), (rig.growth, step));
     // Small blocks have memory of their own, so that cached ones do not split the large free blocks.
     drop(pool.alloc_bytes(1).unwrap());
-    let small_step = if rig.is_opaque() { 32 * MIB } else { 2 * MIB };
+    let small_step = if rig.is_opaque() { 256 * KIB } else { 2 * MIB };
     assert_eq!(audit(&pool).reserved_bytes, step + small_step);
 }
 
@@ -166,7 +170,8 @@ fn assert_warm_after<B: Backend>(warm_up: usize, pool: &Pool<Probe<B>>) {
 
 fn a_repeated_workload_makes_no_backend_call<B: Backend>(rig: &Rig<B>) {
     assert_warm_after(1, &rig.uncached_pool());
-    assert_warm_after(1, &rig.builder().build().unwrap());
+    // In opaque memory the chunks of small blocks start small, and the second step may add one for the cache.
+    assert_warm_after(1 + usize::from(rig.is_opaque()), &rig.builder().build().unwrap());
     // Here cached blocks lie among the large ones, so the second step is placed unlike the first.
     assert_warm_after(2, &rig.pool());
 }

@@ -73,6 +73,14 @@ pub struct Probe<B: Backend> {
 }
 
 impl<B: Backend> Probe<B> {
+    fn after_fence<T>(&self, fence: T) -> T {
+        let interlude = self.tracker.lock().after_fence.take();
+        if let Some(interlude) = interlude {
+            interlude();
+        }
+        fence
+    }
+
     fn call(&self) -> Outcome<&B> {
         let mut tracker = self.tracker.lock();
         tracker.calls += 1;
@@ -218,12 +226,19 @@ unsafe impl<B: Backend> Backend for Probe<B> {
     }
 
     fn fence(&self, stream: &B::Stream) -> Outcome<Option<B::Fence>> {
-        let fence = self.call()?.fence(stream);
-        let interlude = self.tracker.lock().after_fence.take();
-        if let Some(interlude) = interlude {
-            interlude();
-        }
-        fence
+        self.after_fence(self.call()?.fence(stream))
+    }
+
+    fn fence_freed(&self, stream: &B::Stream) -> Outcome<Option<B::Fence>> {
+        self.after_fence(self.call()?.fence_freed(stream))
+    }
+
+    fn marks_frees(&self, home: &B::Stream) -> bool {
+        self.inner.marks_frees(home)
+    }
+
+    fn mark_free(&self, home: &B::Stream) {
+        self.inner.mark_free(home);
     }
 
     fn has_passed(&self, fence: &B::Fence) -> Outcome<bool> {

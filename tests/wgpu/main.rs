@@ -7,10 +7,14 @@ mod access;
 mod adapter;
 
 mod bytes;
+mod callbacks;
+mod chains;
+mod chunks;
 #[cfg(feature = "cli")]
 mod cli;
 mod failures;
 mod pool;
 mod rules;
 mod scopes;
+mod staging;
 mod workspaces;

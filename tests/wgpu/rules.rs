@@ -10,7 +10,7 @@ use device_buddy::{
 on_adapter!(
     wgpu_refuses_a_copy_within_a_chunk_and_ours_is_staged,
     wgpu_refuses_a_chunk_that_is_read_only_and_writable,
-    a_shared_chunk_has_three_ways_round,
+    three_ways_avoid_staging_a_shared_chunk_each_time,
     buffers_are_kept_apart_from_several_and_reuse_their_chunks,
     keeping_apart_in_a_loop_reuses_one_block,
     keeping_apart_respects_the_limit_and_the_other_terms,
@@ -58,7 +58,7 @@ fn wgpu_refuses_a_chunk_that_is_read_only_and_writable(wgpu: &Wgpu) {
     assert!(message.contains("conflicting usages"), "{message}");
 }
 
-fn a_shared_chunk_has_three_ways_round(wgpu: &Wgpu) {
+fn three_ways_avoid_staging_a_shared_chunk_each_time(wgpu: &Wgpu) {
     let (pool, reading, writing) = (pool(wgpu), axpy(wgpu, "read"), axpy(wgpu, "read_write"));
     let mut x = pool.alloc_from_slice(&ramp(64, 1)).unwrap();
     let mut near = pool.alloc_zeroed::<u32>(64).unwrap();
@@ -67,8 +67,6 @@ fn a_shared_chunk_has_three_ways_round(wgpu: &Wgpu) {
 
     let mut scope = CommandScope::new(&pool).unwrap();
     let [input, beside, apart] = [&mut x, &mut near, &mut far].map(|it| scope.write(it).unwrap());
-    let refused = scope.dispatch(&reading, &[input.read_only(), beside], [1; 3]);
-    assert_fails!(refused, ScopeError::SharedChunk { read: 0, written: 1, .. });
     scope.dispatch(&reading, &[input.read_only(), apart], [1; 3]).unwrap();
     let copy = scope.staged(input, &[beside]).unwrap();
     scope.dispatch(&reading, &[copy, beside], [1; 3]).unwrap();
@@ -76,6 +74,7 @@ fn a_shared_chunk_has_three_ways_round(wgpu: &Wgpu) {
     scope.submit().unwrap();
     assert_eq!(far.read_to_vec().unwrap(), ramp(64, 2));
     assert_eq!(near.read_to_vec().unwrap(), ramp(64, 4));
+    assert_eq!(pool.stats().staged_bytes, 256);
 }
 
 fn buffers_are_kept_apart_from_several_and_reuse_their_chunks(wgpu: &Wgpu) {
@@ -160,8 +159,6 @@ fn the_devices_limits_are_respected(_: &Wgpu) {
     let parts = |start, size| whole.map(|it| it.part(start..start + size).unwrap());
     let refused = scope.dispatch(&axpy, &parts(0, 64 * KIB + 4), [1; 3]);
     assert_fails!(refused, ScopeError::TooLarge { index: 0, limit: 65536, .. });
-    let refused = scope.dispatch(&axpy, &parts(128, 4), [1; 3]);
-    assert_fails!(refused, ScopeError::Unaligned { alignment: 256, .. });
     for start in (0..MIB).step_by(64 * KIB) {
         scope.dispatch(&axpy, &parts(start, 64 * KIB), groups(16 * KIB)).unwrap();
     }

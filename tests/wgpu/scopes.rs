@@ -204,8 +204,6 @@ fn misuse_is_refused_and_the_scope_goes_on(wgpu: &Wgpu) {
     assert_fails!(dispatch(&[stray, output]), ScopeError::OtherScope);
     assert_fails!(dispatch(&[empty, output]), ScopeError::Empty { index: 0, .. });
     assert_fails!(dispatch(&[input, part(0..0)]), ScopeError::Empty { index: 1, .. });
-    assert_fails!(dispatch(&[input, part(1..5)]), ScopeError::Unaligned { offset: 1, .. });
-    assert_fails!(dispatch(&[input, part(0..6)]), ScopeError::Unaligned { size: 6, .. });
     assert_fails!(dispatch(&[output, output]), ScopeError::Overlap);
     assert_fails!(dispatch(&[input]), ScopeError::Pool(Error::Backend(BackendError::Other(_))));
     dispatch(&[input, output]).unwrap();

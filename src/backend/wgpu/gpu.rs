@@ -1,13 +1,18 @@
 //! Calling wgpu so that every failure becomes a value.
 //!
 //! wgpu panics on an error that no scope catches. It reports nothing at all on a lost device, except to
-//! a callback that is the user's to set; there, a submission that gives no index is the sign.
+//! a callback that is the user's to set; there, the device itself has to be asked.
+//!
+//! A poll or a submission runs the user's callbacks, so the calls that the pool makes under a lock do neither.
 
 use super::WORD;
 use crate::backend::BackendError;
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::mpsc::{self, RecvTimeoutError},
+    sync::{
+        atomic::AtomicBool,
+        mpsc::{self, RecvTimeoutError},
+    },
     time::Duration,
 };
 use wgpu::{
@@ -19,6 +24,8 @@ use wgpu::{
 pub(crate) struct Gpu {
     pub device: wgpu::Device,
     pub limits: wgpu::Limits,
+    /// Whether a chunk has been destroyed since the last wait, so that wgpu may still have its memory.
+    pub(super) has_destroyed: AtomicBool,
     queue: wgpu::Queue,
 }
 
@@ -29,7 +36,13 @@ const fn lost(call: &'static str) -> BackendError {
 
 impl Gpu {
     pub(super) fn new(device: &wgpu::Device, queue: &wgpu::Queue) -> Self {
-        Self { device: device.clone(), limits: device.limits(), queue: queue.clone() }
+        let has_destroyed = AtomicBool::new(false);
+        Self {
+            device: device.clone(),
+            limits: device.limits(),
+            has_destroyed,
+            queue: queue.clone(),
+        }
     }
 
     /// Runs `work`, and catches its errors and panics.
@@ -61,13 +74,15 @@ impl Gpu {
 
     /// On a lost device any other error is only a symptom.
     pub(super) fn unless_lost(&self, call: &'static str, error: BackendError) -> BackendError {
-        match self.catch(|| self.queue.submit(None)) {
-            Ok(None) => lost(call),
-            _ => error,
-        }
+        self.check_alive(call).err().unwrap_or(error)
     }
 
-    pub(super) fn create_buffer(
+    pub(super) fn check_alive(&self, call: &'static str) -> Result<(), BackendError> {
+        let is_alive = self.device.as_core().is_none_or(|device| device.is_valid());
+        is_alive.then_some(()).ok_or(lost(call))
+    }
+
+    pub fn create_buffer(
         &self,
         label: &str,
         size: u64,

@@ -15,7 +15,10 @@ pub(crate) use words::{Position, WORD};
 use super::{Backend, BackendError, OpaqueMemory, Properties, Region, Span};
 use access::AccessCache;
 use commands::Copier;
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 /// Memory of a wgpu device, on Vulkan, Metal or DirectX 12.
 ///
@@ -35,7 +38,7 @@ pub struct Wgpu {
     pub(crate) gpu: Arc<Gpu>,
     pub(crate) copier: Arc<Copier>,
     pub(crate) access: Arc<AccessCache>,
-    usages: wgpu::BufferUsages,
+    pub(crate) usages: wgpu::BufferUsages,
 }
 
 /// The `wgpu::Buffer` that a buffer lies in. Two buffers share one if their
@@ -64,7 +67,12 @@ unsafe impl Backend for Wgpu {
             .max(limits.min_uniform_buffer_offset_alignment)
             .max(256);
         let max_chunk = usize::try_from(limits.max_buffer_size).unwrap_or(usize::MAX);
-        Properties { max_chunk, ..Properties::new(alignment as usize) }
+        Properties {
+            max_chunk,
+            binds_whole_chunks: true,
+            runs_callbacks: true,
+            ..Properties::new(alignment as usize)
+        }
     }
 
     fn allocate(&self, size: usize) -> Result<Region<WgpuChunk>, BackendError> {
@@ -73,12 +81,13 @@ unsafe impl Backend for Wgpu {
         }
         let buffer = self.gpu.create_buffer("device-buddy chunk", size as u64, self.usages)?;
         // A lost device makes invalid buffers and reports nothing.
-        self.gpu.submit(None)?;
+        self.gpu.check_alive("Device::create_buffer")?;
         Ok(Region::new(0, size, WgpuChunk(buffer)))
     }
 
     unsafe fn release(&self, region: &Region<WgpuChunk>) -> Result<(), BackendError> {
         // A drop would leave the memory to any bind group that is still around.
+        self.gpu.has_destroyed.store(true, Relaxed);
         self.gpu.guard("Buffer::destroy", || region.handle.0.destroy())
     }
 
@@ -114,7 +123,28 @@ unsafe impl Backend for Wgpu {
     fn home_stream(&self) {}
 
     fn fence(&self, (): &()) -> Result<Option<Fence>, BackendError> {
+        self.gpu.check_alive("Device::poll")?;
         if self.gpu.is_idle()? { Ok(None) } else { Ok(Some(Fence(self.gpu.submit(None)?))) }
+    }
+
+    /// The queue runs in order, and wgpu keeps a destroyed buffer for the work that has been submitted.
+    fn fence_freed(&self, (): &()) -> Result<Option<Fence>, BackendError> {
+        self.gpu.check_alive("Device::poll").map(|()| None)
+    }
+
+    fn follow(&self, (): &(), _: &Fence) -> Result<(), BackendError> {
+        Ok(())
+    }
+
+    fn note_use(&self, (): &(), (): &(), (): &()) -> Result<(), BackendError> {
+        Ok(())
+    }
+
+    /// Lets wgpu free the chunks that have gone back, before the pool takes more.
+    fn free_released(&self, _: bool) {
+        if self.gpu.has_destroyed.swap(false, Relaxed) {
+            _ = self.synchronize();
+        }
     }
 
     fn has_passed(&self, fence: &Fence) -> Result<bool, BackendError> {

@@ -1,5 +1,6 @@
 //! Serving a repeating step from a plan: recording it, and deciding which slot each request gets.
 
+mod layout;
 mod recording;
 mod schedule;
 

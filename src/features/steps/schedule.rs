@@ -6,7 +6,7 @@
 
 #![forbid(unsafe_code)]
 
-use super::recording::StepTrace;
+use super::{layout::Layout, recording::StepTrace};
 use crate::{
     alloc::{Request, Site},
     plan::{Item, PlanError, Planner},
@@ -55,7 +55,10 @@ pub struct Schedule {
     details: Vec<Detail>,
     next: usize,
     late: Vec<u32>,
-    pub height: usize,
+    /// The size of each region. There are several only if one chunk cannot hold them all.
+    pub regions: Vec<usize>,
+    /// An offset has the number of its region from this bit on.
+    region_shift: u32,
     pub lower_bound: usize,
     /// What the region needs, so that each slot is aligned.
     pub align: usize,
@@ -73,21 +76,36 @@ impl Schedule {
             let first = &mut details[slot.due as usize].first_due;
             details[index].next_due = std::mem::replace(first, index as u32);
         }
-        Self { slots, details, next: 0, late: Vec::new(), height: 0, lower_bound: 0, align: 1 }
+        let (late, regions, region_shift) = (Vec::new(), Vec::new(), usize::BITS - 1);
+        Self { slots, details, next: 0, late, regions, region_shift, lower_bound: 0, align: 1 }
     }
 
-    /// Every offset is a multiple of `granule`, a power of two.
-    pub fn plan(trace: &StepTrace, granule: usize, planner: &Planner) -> Result<Self, PlanError> {
+    /// Every offset is a multiple of `granule`, a power of two, and no region has more than `max_chunk` bytes unless one buffer does.
+    pub fn plan(
+        trace: &StepTrace,
+        (granule, max_chunk): (usize, usize),
+        planner: &Planner,
+    ) -> Result<Self, PlanError> {
         let ended =
             || trace.0.iter().zip(0..).filter_map(|(it, at)| Some((it, at..it.end?.into())));
+        let align = ended().map(|(it, _)| it.align).fold(granule, usize::max);
         let items = Vec::from_iter(ended().map(|(it, lifetime)| {
-            let (size, align) = (it.size, it.align);
-            Item::new(lifetime, size.div_ceil(granule)).aligned(align.div_ceil(granule))
+            let (size, align) = (it.size.div_ceil(granule), it.align.div_ceil(granule));
+            (Item::new(lifetime, size).aligned(align), size)
         }));
-        let plan = planner.plan(&items)?;
-        let height = plan.height().checked_mul(granule).ok_or(PlanError::TooLarge)?;
+        let most = max_chunk.saturating_sub(align - granule) / granule;
+        let layout = Layout::new(&items, most, planner)?;
+        let bytes = |granules: &usize| granules.checked_mul(granule).ok_or(PlanError::TooLarge);
+        let regions = layout.heights.iter().map(bytes).collect::<Result<Vec<_>, _>>()?;
+        let region_shift = usize::BITS - 1 - regions.len().next_power_of_two().ilog2();
+        if regions.iter().any(|size| size >> region_shift > 0) {
+            return Err(PlanError::TooLarge);
+        }
 
-        let mut offsets = plan.offsets().iter().map(|offset| offset * granule);
+        let mut offsets = layout
+            .places
+            .iter()
+            .map(|(region, offset)| (region << region_shift) | (offset * granule));
         let slots = trace.0.iter().map(|it| {
             let offset = it.end.and_then(|_| offsets.next()).unwrap_or(UNPLANNED);
             Slot::new(it.size, offset, it.end.unwrap_or(NONE))
@@ -95,9 +113,10 @@ impl Schedule {
         let details = trace.0.iter().map(|it| Some(it.site));
         let details = details.map(|site| Detail { site, first_due: NONE, next_due: NONE });
         Ok(Self {
-            height,
-            lower_bound: plan.lower_bound() * granule,
-            align: ended().map(|(it, _)| it.align).fold(granule, usize::max),
+            regions,
+            region_shift,
+            lower_bound: layout.lower_bound * granule,
+            align,
             ..Self::with_slots(slots.collect(), details.collect())
         })
     }
@@ -181,6 +200,16 @@ impl Schedule {
         if let Some(&moved) = self.late.get(place as usize) {
             self.slots[moved as usize].usage = Use::Late(place);
         }
+    }
+
+    /// The region that an offset lies in, and the offset within that.
+    #[inline(always)]
+    pub fn locate(&self, offset: usize) -> (usize, usize) {
+        (offset >> self.region_shift, offset & ((1 << self.region_shift) - 1))
+    }
+
+    pub fn height(&self) -> usize {
+        self.regions.iter().sum()
     }
 
     pub fn offset_of(&self, index: u32) -> usize {

@@ -8,8 +8,9 @@ use std::{fmt, ops::RangeBounds};
 #[derive(Clone, Copy)]
 pub struct Binding {
     pub(super) scope: u64,
-    /// The index of its chunk among the scope's chunks. An empty buffer is in none.
-    pub(super) chunk: Option<usize>,
+    /// The index of its buffer among the scope's values.
+    pub(super) value: usize,
+    /// Its bytes, counted from the start of that buffer.
     pub(super) bytes: Extent<u8>,
     pub(super) is_writable: bool,
 }
@@ -30,17 +31,11 @@ impl Binding {
     pub fn read_only(self) -> Self {
         Self { is_writable: false, ..self }
     }
-
-    pub(super) fn overlaps(self, other: Self) -> bool {
-        let (a, b) = (self.bytes, other.bytes);
-        self.chunk == other.chunk
-            && a.address.max(b.address) < (a.address + a.len).min(b.address + b.len)
-    }
 }
 
 impl fmt::Debug for Binding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let access = if self.is_writable { "writable" } else { "read-only" };
-        write!(f, "Binding({} {access} bytes at {:#x})", self.bytes.len, self.bytes.address)
+        write!(f, "Binding({} {access} bytes of buffer {})", self.bytes.len, self.value)
     }
 }

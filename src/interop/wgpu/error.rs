@@ -16,6 +16,15 @@ pub enum ScopeError {
     /// The binding came from another scope, which is the one that retains its buffer.
     #[error("the binding belongs to another command scope")]
     OtherScope,
+    /// The binding's buffer has been [released](super::CommandScope::release).
+    #[error("the binding has been released")]
+    Released,
+    /// Only all of an output or a held buffer can be [kept](super::CommandScope::keep), and only once.
+    #[error("the binding is not all of a buffer that the scope owns")]
+    NotOwned,
+    /// A [`Kept`](super::Kept) result was asked for, but its scope is still open, was dropped or has failed.
+    #[error("the scope that keeps this result has not been submitted")]
+    NotSubmitted,
     /// The target of a fill or a copy is read-only.
     #[error("the target is read-only")]
     ReadOnly,
@@ -32,10 +41,11 @@ pub enum ScopeError {
     /// Two bindings share bytes, and one of them is written.
     #[error("two bindings overlap, and one is written")]
     Overlap,
-    /// wgpu lets no dispatch have one `wgpu::Buffer` both read-only and writable.
+    /// wgpu lets no dispatch have one `wgpu::Buffer` both read-only and writable, and an
+    /// [imported](super::CommandScope::import) one is not staged.
     #[error(
-        "binding {read} is read-only and binding {written} is writable, but they share a chunk: \
-         use `Pool::apart_from` or `CommandScope::staged`"
+        "binding {read} is read-only and binding {written} is writable, but they are of one imported buffer: \
+         use `CommandScope::staged`"
     )]
     #[non_exhaustive]
     SharedChunk {
@@ -51,7 +61,7 @@ pub enum ScopeError {
         /// The binding's index.
         index: usize,
     },
-    /// A binding starts at a multiple of the device's offset alignment, and has whole 4-byte words.
+    /// An imported binding starts at a multiple of the device's offset alignment, and has whole 4-byte words.
     #[error(
         "binding {index} has {size} bytes at offset {offset}, but needs a multiple of 4 at a \
          multiple of {alignment}"

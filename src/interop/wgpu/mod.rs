@@ -5,20 +5,24 @@
 //!
 //! Pipelines are wgpu's own, so depend on it too: `cargo add wgpu@31 --no-default-features`.
 //!
-//! wgpu has two rules about whole `wgpu::Buffer`s, and so about buffers that share a chunk:
-//!
-//! | Rule | Way round |
-//! |---|---|
-//! | A copy is between two of them | None needed: a copy within a chunk is staged |
-//! | A dispatch has one either read-only or writable | [`Pool::apart_from`], [`CommandScope::staged`], or `read_write` for both |
+//! wgpu lets no command both read and write one `wgpu::Buffer`. The pool keeps uploads and a scope's outputs apart, and
+//! stages whatever still shares a chunk.
 
 mod binding;
+mod chunks;
 mod dispatch;
 mod error;
+mod kept;
+mod memory;
+mod recorder;
 mod scope;
+mod spare;
+mod staging;
+mod values;
 
 pub use binding::Binding;
 pub use error::ScopeError;
+pub use kept::Kept;
 pub use scope::CommandScope;
 
 use crate::{Pod, Pool, View, backend::Wgpu};
@@ -32,7 +36,7 @@ impl Wgpu {
 
 impl Pool<Wgpu> {
     /// The same pool, allocating in chunks other than that of `buffer`, so that one dispatch can read
-    /// the one and write the other. Chain it to keep apart from several.
+    /// the one and write the other with nothing staged. Chain it to keep apart from several.
     ///
     /// The pool grows if no other chunk has room, so a limit has to hold more than one
     /// [chunk](crate::PoolBuilder::chunk_size). These requests are no part of a [planned step](crate::Steps).
