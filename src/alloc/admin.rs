@@ -7,6 +7,7 @@ use super::{
     config::{Cap, ThreadSettings},
     core::Core,
     growth::Growth,
+    handle::Allocation,
     recycle, reports, steal,
     stream::Stream,
     stream_heaps::UNUSED,
@@ -78,6 +79,11 @@ pub fn flush_thread_cache<B: Backend>(core: &Core<B>) -> usize {
 
 pub fn budget_usage<B: Backend>(core: &Core<B>, budget: &BudgetNode) -> BudgetUsage {
     core.heaps.lock().accounts().usage(budget)
+}
+
+/// The innermost budget that a block counts against.
+pub fn budget_of<B: Backend>(block: &Allocation<B>) -> Option<Arc<BudgetNode>> {
+    block.core().heaps.lock().accounts().budget_of(block.holder())
 }
 
 pub fn set_budget_limit<B: Backend>(

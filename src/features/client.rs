@@ -173,6 +173,13 @@ impl<B: Backend> Client<B> {
         self.account.as_ref()?.budget.as_ref()
     }
 
+    /// Whether a block is of this handle's pool, and counts against its budget.
+    #[allow(dead_code, reason = "its only user, wgpu's command scope, is optional")]
+    pub fn pays_for(&self, block: &Allocation<B>) -> bool {
+        ptr::eq(block.core(), self.core())
+            && admin::budget_of(block).as_ref().map(Arc::as_ptr) == self.budget().map(Arc::as_ptr)
+    }
+
     pub fn label(&self) -> Option<&Arc<str>> {
         self.account.as_ref()?.label.as_ref()
     }

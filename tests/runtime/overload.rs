@@ -98,3 +98,18 @@ fn a_run_that_fits_no_device_alone_is_spread_over_its_replicas() -> Outcome {
     assert_is!(devices_of(&executor, with(3)?.state()?), Err(RuntimeError::DoesNotFit { .. }));
     Ok(())
 }
+
+#[test]
+fn a_run_that_fits_only_one_packing_is_accepted_in_every_turn() -> Outcome {
+    let nodes = [("w", 10), ("x", 2), ("y", 4), ("z", 14)];
+    let [a, b] = [("a", 16), ("b", 18)].map(|(name, limit)| {
+        let functions = nodes.map(|(name, size)| idle(name).output::<u8>("out", size * MIB));
+        loaded(sim(name).limit(limit * MIB), functions)
+    });
+    let executor = executor_of(&[&a, &b]);
+    let add = |graph: GraphBuilder, (name, _)| {
+        graph.node(name, name, ["a", "b"]).output(name, name, "out")
+    };
+    let graph = nodes.into_iter().fold(executor.graph("g"), add).build()?;
+    (0..8).try_for_each(|_| Ok(executor.run(graph.state()?, ())?.wait().result?))
+}

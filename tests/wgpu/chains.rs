@@ -6,6 +6,7 @@ use device_buddy::{
     backend::Wgpu,
     interop::wgpu::{Binding, CommandScope, ScopeError},
 };
+use std::{sync::mpsc, thread, time::Duration};
 
 on_adapter!(
     a_long_chain_holds_little_more_than_is_live_at_once,
@@ -13,6 +14,8 @@ on_adapter!(
     an_output_never_shows_old_bytes,
     released_memory_is_nobody_elses_before_the_submission,
     misuse_of_outputs_is_refused,
+    a_kept_output_counts_against_the_scopes_budget,
+    a_scope_does_not_wait_for_what_it_can_do_without,
 );
 
 /// `y += 2 x`, where a shorter `x` is repeated.
@@ -145,4 +148,28 @@ fn misuse_of_outputs_is_refused(wgpu: &Wgpu) {
     drop(scope);
     assert_fails!(kept.into_buffer(), ScopeError::NotSubmitted);
     assert_eq!(pool.stats().live_blocks, 1);
+}
+
+fn a_kept_output_counts_against_the_scopes_budget(wgpu: &Wgpu) {
+    let pool = pool(wgpu);
+    let [alice, bob] = ["alice", "bob"].map(|name| pool.budget(name, MIB));
+    let mut scope = CommandScope::new(&bob).unwrap();
+    let held = scope.hold(alice.alloc_zeroed::<u8>(KIB).unwrap()).unwrap();
+    let output = scope.release(held).and(scope.temporary::<u8>(KIB, &[])).unwrap();
+    let _kept = (scope.keep::<u8>(output).unwrap(), scope.submit().unwrap());
+    assert_eq!([alice, bob].map(|it| it.usage().requested_bytes), [0, KIB]);
+}
+
+fn a_scope_does_not_wait_for_what_it_can_do_without(wgpu: &Wgpu) {
+    let (pool, spread) = (builder(wgpu).limit(2 * MIB).build().unwrap(), spread(wgpu));
+    let (done, result) = mpsc::channel();
+    thread::spawn(move || {
+        let mut scope = CommandScope::new(&pool.waiting(Duration::MAX)).unwrap();
+        let x = scope.hold(pool.alloc_from_slice(&ramp(64, 1)).unwrap()).unwrap();
+        let y = scope.output::<u32>(64).unwrap();
+        scope.dispatch(&spread, &[x.read_only(), y], [1; 3]).unwrap();
+        let y = (scope.keep::<u32>(y).unwrap(), scope.submit().unwrap()).0;
+        done.send(y.into_buffer().unwrap().read_to_vec().unwrap())
+    });
+    assert_eq!(result.recv_timeout(Duration::from_secs(30)).unwrap(), ramp(64, 2));
 }

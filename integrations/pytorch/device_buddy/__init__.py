@@ -40,7 +40,7 @@ def use_for_cpu(check: bool = False) -> None:
 _thread = threading.local()
 
 
-class _Scope(contextlib.AbstractContextManager[None]):
+class _Scope(contextlib.AbstractContextManager[None], contextlib.ContextDecorator):
     """It may be entered again, and on several threads at once."""
 
     def __init__(self, begin: str, argument: object) -> None:
@@ -58,12 +58,12 @@ class _Scope(contextlib.AbstractContextManager[None]):
             )
 
 
-def label(name: str) -> contextlib.AbstractContextManager[None]:
+def label(name: str) -> _Scope:
     """The tensors that this thread makes within it have this name in out-of-memory reports."""
     return _Scope("begin_label", name.encode())
 
 
-def budget(name: str, nbytes: int) -> contextlib.AbstractContextManager[None]:
+def budget(name: str, nbytes: int) -> _Scope:
     """The tensors that are made within it may hold at most `nbytes` on each device.
 
     Keep the result to enter it again, on any thread. It nests in the budget that is open now.

@@ -48,8 +48,9 @@ def test_a_budget_that_is_entered_again_counts_its_earlier_tensors():
     device_buddy.use_for_cuda()
     cache, kept = device_buddy.budget("cache", 10 * MIB), []
 
+    @device_buddy.label("keys")
     def add():
-        with device_buddy.label("keys"), cache:
+        with cache:
             kept.append(block(6))
 
     with ThreadPoolExecutor() as workers:

@@ -27,6 +27,13 @@ pub(super) struct Memory {
     peak: usize,
 }
 
+/// Whether the caller has something else to try if the pool refuses.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fallback {
+    Some,
+    None,
+}
+
 /// Up to a quarter more memory is spent rather than cut up a place that a larger value may need.
 fn with_slack(size: usize) -> usize {
     size.saturating_add(size / 4)
@@ -62,10 +69,12 @@ impl Memory {
         self.count_used(place);
     }
 
-    /// Gives up the block whose buffer is just at `place`, if there is one. Nothing gives the place back afterwards.
+    /// Gives up the block whose buffer is just at `place`, if there is one of the scope's own pool and budget. Nothing gives the place back afterwards.
     pub fn hand_over(&mut self, place: Place) -> Option<Allocation<Wgpu>> {
         let key = (place.chunk, place.start);
-        self.blocks.get(&key).filter(|(_, size)| *size == place.size)?;
+        self.blocks
+            .get(&key)
+            .filter(|(block, size)| *size == place.size && self.pool.0.pays_for(block))?;
         self.blocks.remove(&key).map(|(block, _)| block)
     }
 
@@ -75,29 +84,41 @@ impl Memory {
         place
     }
 
-    /// A new block in none of the `avoided` chunks, and the place of its `size` bytes.
+    /// A new block in none of the `avoided` chunks, and the place of its `size` bytes. A handle that waits for memory does so
+    /// only if there is no `fallback`: it might wait for what this scope holds.
     #[track_caller]
     pub fn allocate(
         &mut self,
         size: usize,
         avoided: &[usize],
+        fallback: Fallback,
     ) -> Result<(Allocation<Wgpu>, Place), ScopeError> {
-        let ids = avoided.iter().filter_map(|&chunk| self.chunks.id(chunk));
-        let apart = (!avoided.is_empty()).then(|| self.pool.apart_from_chunks(ids));
-        let room = apart.as_ref().unwrap_or(&self.pool).alloc_bytes(size)?;
+        let mut pool = match avoided {
+            [] => self.pool.clone(),
+            _ => self.pool.apart_from_chunks(avoided.iter().filter_map(|&it| self.chunks.id(it))),
+        };
+        if fallback == Fallback::Some {
+            pool = Pool(pool.0.with_extras(|extras| extras.timeout = None));
+        }
+        let room = pool.alloc_bytes(size)?;
         let place = self.locate(&room.allocation, room.extent.address, size)?;
         Ok((room.allocation, place.expect("nothing asks for no bytes")))
     }
 
     /// A place of at least `size` bytes in none of the `avoided` chunks. Its bytes are an earlier owner's.
     #[track_caller]
-    pub fn take(&mut self, size: usize, avoided: &[usize]) -> Result<Place, ScopeError> {
+    pub fn take(
+        &mut self,
+        size: usize,
+        avoided: &[usize],
+        fallback: Fallback,
+    ) -> Result<Place, ScopeError> {
         let spare = self.spare.find(size, avoided);
         let most_owned = with_slack(self.peak.max(self.live.saturating_add(size)));
         let is_worth_keeping =
             |it: Place| it.size > with_slack(size) && self.owned + size <= most_owned;
         if spare.is_none_or(is_worth_keeping) {
-            match self.allocate(size, avoided) {
+            match self.allocate(size, avoided, spare.map_or(fallback, |_| Fallback::Some)) {
                 Ok((block, place)) => {
                     self.adopt(block, place);
                     return Ok(place);
@@ -114,12 +135,13 @@ impl Memory {
     /// Like `take`, but in an avoided chunk rather than not at all.
     #[track_caller]
     pub fn take_anywhere(&mut self, size: usize, avoided: &[usize]) -> Result<Place, ScopeError> {
-        match self.take(size, avoided) {
-            Err(ScopeError::Pool(Error::OutOfMemory(_))) if !avoided.is_empty() => {
-                self.take(size, &[])
+        if !avoided.is_empty() {
+            match self.take(size, avoided, Fallback::Some) {
+                Err(ScopeError::Pool(Error::OutOfMemory(_))) => {}
+                outcome => return outcome,
             }
-            outcome => outcome,
         }
+        self.take(size, &[], Fallback::None)
     }
 
     /// Like `take`, but outside the pool rather than not at all. Whether a dispatch works must not depend on where its
@@ -131,7 +153,7 @@ impl Memory {
         avoided: &[usize],
     ) -> Result<Place, ScopeError> {
         let size = size.next_multiple_of(WORD as usize);
-        match self.take(size, avoided) {
+        match self.take(size, avoided, Fallback::Some) {
             Err(ScopeError::Pool(Error::OutOfMemory(_))) => {
                 let Wgpu { gpu, usages, .. } = self.pool.backend();
                 let made = gpu.create_buffer("device-buddy staging", size as u64, *usages);

@@ -5,6 +5,7 @@ use super::{
     chunks::{Origin, Place},
     dispatch,
     kept::Delivery,
+    memory::Fallback,
     recorder::Recorder,
     values::Value,
 };
@@ -161,7 +162,7 @@ impl<'a> CommandScope<'a> {
         let avoided = self.recorder.chunks_of(apart_from.iter().copied())?;
         let room = self.output::<T>(len)?;
         if room.size() > 0 {
-            let place = self.recorder.memory.take(room.size(), &avoided)?;
+            let place = self.recorder.memory.take(room.size(), &avoided, Fallback::None)?;
             self.recorder.values.get(room)?.place = Some(place);
         }
         Ok(room)
@@ -191,7 +192,7 @@ impl<'a> CommandScope<'a> {
     }
 
     /// Has all of an output or a held buffer outlive the scope. The binding stays usable, and the result has what the last
-    /// command leaves there. A result that lies in a part of a reused block is copied to one of its own.
+    /// command leaves there. It is of the scope's pool and budget, and is copied if it has no such block to itself.
     #[track_caller]
     pub fn keep<T: Pod>(&mut self, binding: Binding) -> Result<Kept<T>, ScopeError> {
         let recorder = &mut self.recorder;
@@ -205,7 +206,7 @@ impl<'a> CommandScope<'a> {
             Some((block, own)) => (block, Some(own)),
             None if size == 0 => (recorder.memory.pool.alloc_bytes(0)?.allocation, None),
             None => {
-                let (block, own) = recorder.memory.allocate(size, &[])?;
+                let (block, own) = recorder.memory.allocate(size, &[], Fallback::None)?;
                 place.filter(|_| !is_fresh).map_or(Ok(()), |old| recorder.copy(own, old))?;
                 place.inspect(|&old| recorder.memory.give_back(old));
                 (block, Some(own))

@@ -8,11 +8,12 @@
 //! A reservation that lacks memory holds up no such request. What it lacks is held by runs in
 //! flight, and their functions would have to wait behind it.
 //!
-//! Networks keep whole pages, of which an eviction may leave only a part in use. So the capacity for
-//! runs is the largest block that fits beside the networks, where that is less than the bytes say.
+//! A run is promised its capacity when it is accepted. A network that would break such a promise is
+//! refused, and a run that comes after a network counts on that being loaded.
 
 use super::{
     Device, Hardware,
+    capacity::Capacity,
     hardware::{AnyBuffer, Memory},
     health::Health,
 };
@@ -35,7 +36,6 @@ pub struct AdmissionControl {
     rank: u64,
     /// The device's name, for errors.
     name: Arc<str>,
-    limit: usize,
     alignment: usize,
     /// The bytes that a block may take beyond its aligned size.
     overhead: usize,
@@ -46,12 +46,11 @@ pub struct AdmissionControl {
 }
 
 struct Counters {
-    /// The bytes that networks hold until they are evicted.
-    resident: usize,
-    /// The largest block that fits beside the networks.
-    room: usize,
-    /// Whether work was in flight when that was measured, whose own blocks may have made it too small.
-    is_room_in_doubt: bool,
+    capacity: Capacity,
+    /// The resident bytes of the networks that are queued or loading.
+    incoming: usize,
+    /// The bytes of the accepted runs that do not have them yet, by their addresses.
+    promised: HashMap<usize, usize, ahash::RandomState>,
     /// The bytes held by runs, and by networks while they load. They are released when that work
     /// ends, so a reservation may wait for them.
     transient: usize,
@@ -75,9 +74,9 @@ impl Waiter for Queued {
 
 /// A run's or a network's request for device memory.
 pub trait Reservation: Send + Sync {
-    /// Returns the bytes to reserve. `headroom` is what must stay free so that any function on the
+    /// Returns the bytes to reserve. `headroom` gives what must stay free so that any function on the
     /// device can still run.
-    fn needed(&self, admission: &AdmissionControl, headroom: usize) -> usize;
+    fn needed(&self, admission: &AdmissionControl, headroom: &dyn Fn() -> usize) -> usize;
 
     /// Takes all the memory that is needed, or none. It is called with the admission lock held.
     /// One that `is_alone` has nothing to wait for.
@@ -106,6 +105,11 @@ impl Counters {
     fn headroom(&self) -> usize {
         self.run_sizes.iter().copied().max().unwrap_or(0)
     }
+
+    /// What a new network has to leave.
+    fn headroom_with_promises(&self) -> usize {
+        self.promised.values().copied().fold(self.headroom(), usize::max)
+    }
 }
 
 impl AdmissionControl {
@@ -120,16 +124,15 @@ impl AdmissionControl {
         Self {
             rank: NEXT_RANK.fetch_add(1, Relaxed),
             name,
-            limit,
             alignment: hardware.pool.alignment(),
             overhead: hardware.pool.block_overhead(),
             memory: hardware.clone(),
             health,
             wake,
             counters: Mutex::new(Counters {
-                resident: 0,
-                room: limit,
-                is_room_in_doubt: false,
+                capacity: Capacity::new(hardware.clone(), limit),
+                incoming: 0,
+                promised: HashMap::default(),
                 transient: 0,
                 run_sizes: Vec::new(),
                 queue: hardware.pool.client_queue(),
@@ -145,22 +148,17 @@ impl AdmissionControl {
     }
 
     pub fn available(&self) -> usize {
-        let counters = self.counters.lock();
-        self.capacity_by(&counters).saturating_sub(counters.transient.max(counters.headroom()))
+        let mut counters = self.counters.lock();
+        counters
+            .capacity
+            .up_to(usize::MAX)
+            .saturating_sub(counters.transient.max(counters.headroom()))
     }
 
-    /// The most that one run can have.
+    /// The most that a run could be promised now.
     pub fn capacity(&self) -> usize {
-        self.capacity_by(&self.counters.lock())
-    }
-
-    fn capacity_by(&self, counters: &Counters) -> usize {
-        self.limit.saturating_sub(counters.resident).min(counters.room)
-    }
-
-    fn measure_room(&self, counters: &mut Counters) {
-        counters.room = self.memory.room_for_values(self.limit);
-        counters.is_room_in_doubt = counters.transient > 0;
+        let mut counters = self.counters.lock();
+        counters.capacity.up_to(usize::MAX).saturating_sub(counters.incoming)
     }
 
     /// The bytes that admission counts for a buffer of `size` bytes.
@@ -176,31 +174,58 @@ impl AdmissionControl {
         self.memory.alloc(sizes, is_alone)
     }
 
-    /// Fails if the reservation could not be granted even with no run in flight.
-    pub fn check_fit(&self, reservation: &dyn Reservation) -> Result<(), RuntimeError> {
-        self.needed_by(reservation, &mut self.counters.lock()).map(drop)
-    }
-
-    fn needed_by(
+    /// Fails unless `needed` bytes fit with no run in flight, beside `others`.
+    fn check_capacity(
         &self,
-        reservation: &dyn Reservation,
+        needed: usize,
+        others: usize,
         counters: &mut Counters,
-    ) -> Result<usize, RuntimeError> {
-        let needed = reservation.needed(self, counters.headroom());
-        self.check_capacity(needed, counters).map(|()| needed)
-    }
-
-    fn check_capacity(&self, needed: usize, counters: &mut Counters) -> Result<(), RuntimeError> {
-        let by_bytes = self.limit.saturating_sub(counters.resident);
-        if counters.is_room_in_doubt && needed > counters.room && needed <= by_bytes {
-            self.measure_room(counters);
-        }
-        match self.capacity_by(counters) {
+    ) -> Result<(), RuntimeError> {
+        match counters.capacity.up_to(needed.saturating_add(others)).saturating_sub(others) {
             capacity if needed <= capacity => Ok(()),
             capacity => {
                 Err(RuntimeError::DoesNotFit { device: self.name.clone(), needed, capacity })
             }
         }
+    }
+
+    /// Keeps networks from taking what a run will need, until it is granted or [forgotten](Self::forget).
+    pub fn promise(&self, run: &dyn Reservation) -> Result<(), RuntimeError> {
+        let (needed, mut counters) = (run.needed(self, &|| 0), self.counters.lock());
+        // Every network leaves the headroom, or is refused.
+        let others = if counters.incoming > 0 && needed > counters.headroom() {
+            counters.incoming
+        } else {
+            0
+        };
+        self.check_capacity(needed, others, &mut counters)?;
+        counters.promised.insert(address_of(run), needed);
+        Ok(())
+    }
+
+    pub fn forget(&self, run: &dyn Reservation) {
+        self.counters.lock().promised.remove(&address_of(run));
+    }
+
+    /// Counts a network's `resident` bytes as incoming, unless it could never be loaded. Either
+    /// [`add_resident`](Self::add_resident) or [`abandon_network`](Self::abandon_network) follows.
+    pub fn expect_network(
+        &self,
+        loading: &dyn Reservation,
+        resident: usize,
+    ) -> Result<(), RuntimeError> {
+        let mut counters = self.counters.lock();
+        self.check_capacity(loading.needed(self, &|| counters.headroom()), 0, &mut counters)?;
+        counters.incoming += resident;
+        Ok(())
+    }
+
+    /// Releases the `bytes` that a network has reserved for a load that has failed.
+    pub fn abandon_network(&self, bytes: usize, resident: usize) {
+        self.update_counters(|counters| {
+            counters.transient -= bytes;
+            counters.incoming -= resident;
+        });
     }
 
     /// The bytes to reserve, or `None` if the reservation has to wait for transient memory.
@@ -210,8 +235,11 @@ impl AdmissionControl {
         counters: &mut Counters,
     ) -> Result<Option<usize>, RuntimeError> {
         self.health.check()?;
-        let needed = self.needed_by(reservation, counters)?;
-        let room = self.capacity_by(counters) - needed;
+        let needed = reservation.needed(self, &|| counters.headroom_with_promises());
+        if !counters.promised.contains_key(&address_of(reservation)) {
+            self.check_capacity(needed, 0, counters)?;
+        }
+        let room = counters.capacity.by_bytes().saturating_sub(needed);
         Ok((counters.transient <= room).then_some(needed))
     }
 
@@ -230,6 +258,7 @@ impl AdmissionControl {
             Err(Error::OutOfMemory(_)) if counters.transient > 0 => return Ok(false),
             Err(error) => return Err(error.into()),
         }
+        counters.promised.remove(&address_of(reservation));
         Ok(true)
     }
 
@@ -288,27 +317,24 @@ impl AdmissionControl {
     ) -> Result<(), RuntimeError> {
         let mut outcome = Ok(());
         self.update_counters(|counters| {
-            let (needed, room) =
-                (counters.headroom().max(run_size), self.memory.room_for_values(self.limit));
-            if needed > room {
-                let device = self.name.clone();
-                outcome = Err(RuntimeError::DoesNotFit { device, needed, capacity: room });
-                return;
+            counters.capacity.add_network(resident);
+            outcome =
+                self.check_capacity(counters.headroom_with_promises().max(run_size), 0, counters);
+            if outcome.is_err() {
+                return counters.capacity.remove_network(resident);
             }
             counters.transient -= bytes;
-            counters.resident += resident;
+            counters.incoming -= resident;
             counters.run_sizes.push(run_size);
-            (counters.room, counters.is_room_in_doubt) = (room, counters.transient > 0);
         });
         outcome
     }
 
     pub fn remove_resident(&self, resident: usize, run_size: usize) {
         self.update_counters(|counters| {
-            counters.resident -= resident;
+            counters.capacity.remove_network(resident);
             let at = counters.run_sizes.iter().position(|&size| size == run_size);
             at.map(|at| counters.run_sizes.swap_remove(at));
-            self.measure_room(counters);
         });
     }
 

@@ -4,7 +4,7 @@ use super::{
     Device, transfer::Source, value_buffer::ValueBuffer, values_in_flight::ValuesInFlight,
 };
 use crate::{Error, Pool, backend::BackendError};
-use std::{any::Any, sync::Arc};
+use std::{any::Any, cell::Cell, ops::Range, sync::Arc};
 
 pub struct Hardware<B: Device> {
     /// The handle for all allocations and frees. They use one stream, so that they share one set of
@@ -51,8 +51,10 @@ pub(super) fn follow<B: Device>(later: &Pool<B>, earlier: &Pool<B>) -> Result<()
 pub(super) trait Memory: Send + Sync {
     /// The values of a run. One that `is_alone` gets them in one block if it has to.
     fn alloc(&self, sizes: &[usize], is_alone: bool) -> Result<Vec<Box<dyn AnyBuffer>>, Error>;
-    /// The largest block that fits under `limit` once the values of runs have been freed.
-    fn room_for_values(&self, limit: usize) -> usize;
+    /// The largest block that fits under `limit` once the values of runs have been freed, and the bytes that stay.
+    fn room_for_values(&self, limit: usize) -> (usize, usize);
+    /// What the pool could still grow by.
+    fn unreserved(&self, limit: usize) -> usize;
     fn trim(&self) -> Result<usize, Error>;
     fn loss(&self) -> Option<BackendError>;
 }
@@ -69,8 +71,17 @@ impl<B: Device> Memory for Hardware<B> {
         Ok(buffers.into_iter().map(|it| Box::new(it.listed_in(&self.in_flight)) as _).collect())
     }
 
-    fn room_for_values(&self, limit: usize) -> usize {
-        self.pool.room_beside(limit, self.in_flight.others())
+    fn room_for_values(&self, limit: usize) -> (usize, usize) {
+        let (is_other, kept) = (self.in_flight.others(), Cell::new(0));
+        let is_kept = |block: Range<usize>| {
+            is_other(block.clone()).then(|| kept.set(kept.get() + block.len())).is_some()
+        };
+        (self.pool.room_beside(limit, is_kept), kept.get())
+    }
+
+    fn unreserved(&self, limit: usize) -> usize {
+        let unit = self.pool.growth_unit();
+        limit.saturating_sub(self.pool.reserved_bytes()) / unit * unit
     }
 
     fn trim(&self) -> Result<usize, Error> {

@@ -4,6 +4,7 @@
 //! [`Runnable`] for its runners, [`Expiring`] for its clock, and [`Caller`] for its functions.
 
 mod admission;
+mod capacity;
 mod deadlines;
 mod draft;
 mod enqueue;

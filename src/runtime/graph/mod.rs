@@ -8,6 +8,6 @@ mod state_pool;
 mod wiring;
 
 pub use handle::Graph;
-pub(super) use layout::{Layout, Node};
+pub(super) use layout::{Layout, Node, Replica};
 pub use state::State;
 pub(super) use wiring::Wiring;

@@ -55,8 +55,11 @@ pub(super) fn add<B: Device>(
         transient: AtomicUsize::new(0),
         rest: Mutex::new(Some((draft, promise, guard))),
     });
-    match admission.check_fit(&*loading).and_then(|()| admission.reserve(loading.clone(), || true))
-    {
+    let reserved = admission.expect_network(&*loading, needs.resident).and_then(|()| {
+        let reserved = admission.reserve(loading.clone(), || true);
+        reserved.inspect_err(|_| admission.abandon_network(0, needs.resident))
+    });
+    match reserved {
         Ok(ReserveOutcome::Queued) => {}
         Ok(ReserveOutcome::Granted) => loading.proceed(admission, Ok(())),
         Err(error) => {
@@ -68,9 +71,9 @@ pub(super) fn add<B: Device>(
 }
 
 impl<B: Device> Reservation for Loading<B> {
-    fn needed(&self, _: &AdmissionControl, headroom: usize) -> usize {
+    fn needed(&self, _: &AdmissionControl, headroom: &dyn Fn() -> usize) -> usize {
         let Needs { resident, preparation, run } = self.needs;
-        resident.saturating_add(preparation.max(run).max(headroom))
+        resident.saturating_add(preparation.max(run).max(headroom()))
     }
 
     fn take(&self, _: &AdmissionControl, needed: usize, _: bool) -> Result<(), Error> {
@@ -101,7 +104,7 @@ impl<B: Device> Loading<B> {
             Err(error) => {
                 let error = device.state.health.check_for_loss(error);
                 catch_and_log_panic(|| _ = device.state.trim());
-                device.state.admission.release(transient);
+                device.state.admission.abandon_network(transient, self.needs.resident);
                 device.catalog.lock().drop_names(&self.name, &self.functions);
                 Err(error)
             }

@@ -7,19 +7,31 @@ use super::{
 use crate::{
     Error,
     runtime::{
-        RuntimeError,
+        RuntimeError, State,
         device::{AdmissionControl, Caller, Reservation, ReserveOutcome},
     },
 };
 use std::sync::Arc;
 
 impl RunState {
-    /// Fails with the index of a device that could never hold its part. `admit` does not check a run that it queues
-    /// behind others.
-    pub(super) fn check_fit(&self) -> Result<(), (usize, RuntimeError)> {
+    /// Has each device promise the run its part, or fails with the index of one that could never hold that.
+    pub(super) fn get_promises(&self) -> Result<(), (usize, RuntimeError)> {
         self.demands.iter().try_for_each(|&Demand { device, .. }| {
-            self.layout.devices[device].admission.check_fit(self).map_err(|error| (device, error))
+            self.layout.devices[device].admission.promise(self).map_err(|error| (device, error))
         })
+    }
+
+    /// Gives up the promises that a run which has failed or is refused may still have.
+    pub(super) fn drop_promises(&self) {
+        self.demands.iter().for_each(|it| self.layout.devices[it.device].admission.forget(self));
+    }
+
+    /// Gives back the state of a run that nothing else refers to.
+    pub(super) fn refuse(&self) -> State {
+        let mut completion = self.ending.complete().expect("it has not started");
+        self.drop_promises();
+        self.finish(&mut completion.state);
+        completion.state
     }
 
     /// Reserves the run's memory and starts it, or queues it. After an error nothing else refers to
@@ -45,7 +57,7 @@ impl RunState {
 }
 
 impl Reservation for RunState {
-    fn needed(&self, admission: &AdmissionControl, _headroom: usize) -> usize {
+    fn needed(&self, admission: &AdmissionControl, _headroom: &dyn Fn() -> usize) -> usize {
         self.demands[self.demands.index_of(admission)].bytes
     }
 

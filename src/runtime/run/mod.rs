@@ -8,6 +8,7 @@ mod finished;
 mod handle;
 mod placement;
 mod progress;
+mod refit;
 mod refused;
 mod run_state;
 mod submit;

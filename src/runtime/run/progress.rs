@@ -211,6 +211,7 @@ impl RunState {
         let span = self.inner_span(|run| tracing::info_span!(parent: run, "result"));
         let entered = span.enter();
         let Completion { mut state, error, promise, accepted, guards } = completion;
+        error.as_ref().inspect(|_| self.drop_promises());
         self.finish(&mut state);
         state.end_run(error.is_some());
         let timings = self.clock.as_ref().map(|(start, timings)| super::Timings {

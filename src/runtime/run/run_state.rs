@@ -190,13 +190,6 @@ impl RunState {
         state.buffers().extend(self.ports.iter().filter_map(|port| port.write().take()));
     }
 
-    /// Gives back the state of a run that nothing else refers to.
-    pub(super) fn refuse(&self) -> State {
-        let mut completion = self.ending.complete().expect("it has not started");
-        self.finish(&mut completion.state);
-        completion.state
-    }
-
     /// Makes a child of the run's span, with that span's subscriber and not the current thread's.
     #[inline]
     pub(super) fn inner_span(&self, make: impl FnOnce(&Span) -> Span) -> Span {

@@ -1,10 +1,6 @@
 //! Accepting or refusing a run.
 
-use super::{
-    Canceller, Refused, Run,
-    placement::{Avoided, Placement},
-    run_state::RunState,
-};
+use super::{Canceller, Refused, Run, placement::Placement, refit::Refit, run_state::RunState};
 use crate::runtime::{RuntimeError, State, signal::promise, submit_queue::SubmitQueue};
 use std::{sync::Arc, time::Instant};
 
@@ -16,15 +12,15 @@ pub fn submit<C>(
     if let Err(error) = prepare(queue, &mut state) {
         return Err(Refused { error, context, state });
     }
-    let mut avoided = Avoided::default();
+    let mut refit = Refit::default();
     loop {
-        let placement = match queue.enter().and_then(|it| Placement::new(&state, it, &avoided)) {
+        let placement = match queue.enter().and_then(|it| Placement::new(&state, it, &refit)) {
             Ok(placement) => placement,
             Err(error) => return Err(Refused { error, context, state }),
         };
         let (promise, pending) = promise();
         let run = Arc::new(RunState::new(state, placement, promise));
-        let error = match run.check_fit() {
+        let error = match run.get_promises() {
             Ok(()) => match run.ending.accept(queue).and_then(|()| run.admit()) {
                 Ok(()) => {
                     run.watch_deadline();
@@ -34,7 +30,7 @@ pub fn submit<C>(
             },
             Err((device, error)) => {
                 state = run.refuse();
-                match avoided.move_off(device, error, &state, &run.replicas) {
+                match refit.move_off(device, error, &state, &run.replicas) {
                     Ok(()) => continue,
                     Err(error) => return Err(Refused { error, context, state }),
                 }
