@@ -123,3 +123,27 @@ fn a_function_runs_only_while_it_is_the_active_one() {
         finish(device);
     });
 }
+
+#[test]
+fn a_cancel_races_with_admission_and_with_the_runner() {
+    explore(|| {
+        let calls = counter();
+        let seen = Arc::clone(&calls);
+        // The count is odd while a call is under way.
+        let large = Function::new("f", move |_| {
+            (0..2).for_each(|_| _ = seen.fetch_add(1, SeqCst));
+            Ok(())
+        });
+        let large = large.output::<u8>("y", 3 << 20);
+        let device = started(card().limit(4 << 20), vec![large]);
+        let [first, second] = [(); 2].map(|()| device.run(device.state("f").unwrap(), ()).unwrap());
+        second.cancel();
+        let (first, second) = (first.wait().result, second.wait().result);
+        assert!(first.is_ok() && matches!(second, Ok(()) | Err(RuntimeError::Cancelled)));
+        let at_result = calls.load(SeqCst);
+        assert!(at_result == 4 || (at_result == 2 && second.is_err()));
+        device.stop().unwrap();
+        assert_eq!((calls.load(SeqCst), device.stats().live_bytes), (at_result, 0));
+        finish(device);
+    });
+}
