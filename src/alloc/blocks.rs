@@ -232,7 +232,7 @@ impl<B: Backend> Blocks<B> {
         request: Request<'_>,
         apart: &[ChunkId],
     ) -> Option<Placed<IdOf<B>>> {
-        let placed = self.cut(list, request, apart)?;
+        let placed = self.cut(list, request, apart, self.splitting)?;
         Some(self.count_placed(home, placed, request.size))
     }
 
@@ -241,15 +241,16 @@ impl<B: Backend> Blocks<B> {
         list: usize,
         request: Request<'_>,
         apart: &[ChunkId],
+        splitting: Option<Splitting>,
     ) -> Option<Placed<IdOf<B>>> {
         if self.streams.list(list).is_empty() {
             return None;
         }
-        let splitting = self.splitting.filter(|_| !self.streams.is_reserving(list / 2));
+        let splitting = splitting.filter(|_| !self.streams.is_reserving(list / 2));
         let (list, Request { size, align, .. }) = (self.streams.list_mut(list), request);
-        let block = self.arena.block_size(size);
+        let footprint = self.arena.block_size(size) + align.saturating_sub(self.arena.granule());
         let is_allowed = |chunk: &Backing<B>| {
-            splitting.is_none_or(|it| it.allows(chunk.region.size, block))
+            splitting.is_none_or(|it| it.allows(chunk.region.size, footprint))
                 && !apart.iter().any(|id| chunk.is(id))
         };
         loop {
@@ -306,7 +307,7 @@ impl<B: Backend> Blocks<B> {
     /// Makes one span that holds `request` free in the stream heap `to` instead of `from`.
     pub fn move_free_span(&mut self, from: usize, to: usize, request: Request<'_>) -> bool {
         let Some(Placed { handle, size, .. }) =
-            self.cut(SizePool::Large.list_of(from), request, &[])
+            self.cut(SizePool::Large.list_of(from), request, &[], None)
         else {
             return false;
         };

@@ -35,7 +35,7 @@ impl Splitting {
         (peak > limit / 10 * 7).then_some(Self { largest_for_any: limit / 64 })
     }
 
-    pub fn allows(self, chunk: usize, block: usize) -> bool {
-        chunk <= self.largest_for_any || chunk <= block + block / 4
+    pub fn allows(self, chunk: usize, footprint: usize) -> bool {
+        chunk <= self.largest_for_any || chunk <= footprint + footprint / 4
     }
 }

@@ -57,6 +57,9 @@ impl<B: Backend> Goal<B> for Block {
         if pool == SizePool::Large {
             locked.merge_large(need.request);
         }
+        if is_pressed {
+            locked.blocks().splitting = None;
+        }
         let taken = locked.allocate_from(lists, home.index, request, apart)?;
         if taken.is_some() && last_list / 2 != home.index {
             locked

@@ -137,8 +137,8 @@ pub fn serve<B: Backend, G: Goal<B>>(
     let outcome = search.run();
     search.restore_reservation();
     if core.config().fits_chunks {
-        let mut locked = core.heaps.lock();
-        let splitting = Splitting::near(core.pages.ceiling(), locked.blocks().load().live.peak());
+        let (ceiling, mut locked) = (core.pages.ceiling(), core.heaps.lock());
+        let splitting = Splitting::near(ceiling, locked.blocks().load().live.peak());
         locked.blocks().splitting = splitting.filter(|_| !locked.has_reserve());
     }
     search.unlock();
@@ -339,7 +339,6 @@ impl<'a, B: Backend, G: Goal<B>> Search<'a, B, G> {
                 let mut locked = core.heaps.lock();
                 locked.for_each_cache(|cache, blocks| _ = cache.drain(blocks));
                 locked.blocks().require_gaps(false);
-                locked.blocks().splitting = None;
                 Progress::Retry
             }
             Step::StealEverything => {

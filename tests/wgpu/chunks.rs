@@ -7,6 +7,7 @@ on_adapter!(
     weights_fill_a_limit,
     growing_requests_leave_no_trail_of_chunks,
     a_small_buffer_does_not_keep_a_large_chunk_near_the_limit,
+    an_aligned_request_near_the_limit_takes_one_chunk,
     a_reserve_serves_uploads_too,
     a_planned_step_may_be_larger_than_one_buffer,
 );
@@ -31,6 +32,12 @@ fn a_small_buffer_does_not_keep_a_large_chunk_near_the_limit(wgpu: &Wgpu) {
     drop(pool.alloc_bytes(50 * MIB).unwrap());
     let _small = pool.alloc_bytes(2 * MIB).unwrap();
     pool.alloc_bytes(60 * MIB).unwrap();
+}
+
+fn an_aligned_request_near_the_limit_takes_one_chunk(wgpu: &Wgpu) {
+    let pool = Pool::builder(wgpu.clone()).limit(64 * MIB).build().unwrap();
+    let _both = (pool.alloc_bytes(48 * MIB).unwrap(), pool.alloc_aligned::<u8>(MIB, MIB).unwrap());
+    assert_eq!(pool.stats().backend_calls, 2);
 }
 
 fn a_reserve_serves_uploads_too(wgpu: &Wgpu) {
