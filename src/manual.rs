@@ -12,6 +12,7 @@ pages! {
     #[cfg(feature = "cuda")] Readme: "../README.md",
     Checks: "../docs/checks.md",
     #[cfg(feature = "cuda")] Cuda: "../docs/cuda.md",
+    #[cfg(feature = "cuda")] CudaByAddress: "../docs/cuda-by-address.md",
     Memory: "../docs/memory.md",
     Planner: "../docs/planner.md",
     Pool: "../docs/pool.md",
