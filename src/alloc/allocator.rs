@@ -49,10 +49,12 @@ impl<B: Backend> Allocator<B> {
 
     /// A handle on a second heap of the home stream, if uploads are to have chunks of their own.
     pub fn for_uploads(pool: &PoolRef<B>) -> Result<Option<Self>, Error> {
-        let (config, queue) = (pool.config(), pool.backend().home_stream());
-        let id = !pool.backend().stream_id(&queue)?;
-        let is_wanted = config.backend.binds_whole_chunks && config.fits_chunks;
-        is_wanted.then(|| Self::with_id(pool, id, queue, Role::Shared)).transpose()
+        if !(pool.config().backend.binds_whole_chunks && pool.config().fits_chunks) {
+            return Ok(None);
+        }
+        let queue = pool.backend().home_stream();
+        // The complement of the stream's id gives it a heap that no other handle finds.
+        Self::with_id(pool, !pool.backend().stream_id(&queue)?, queue, Role::Shared).map(Some)
     }
 
     /// Whether this handle's memory was set aside for it: by an admission, or as the pool's first chunk or reserve.

@@ -6,6 +6,7 @@
 use super::{
     blocks::Pick,
     growth::Growth,
+    heaps::Locked,
     need::Need,
     recycle::{self, PROBES},
     stream::Stream,
@@ -130,14 +131,23 @@ pub fn behind_wait<B: Backend>(
     ordered
 }
 
+/// Makes the free memory that is in no stream's heap the destination's, and leaves the pool locked.
+fn take_deferred_and_unused<'a, B: Backend>(
+    growth: &Growth<'a, B>,
+    destination: &Stream<B>,
+) -> Result<Locked<'a, B>, BackendError> {
+    recycle::free_all_behind_waits(growth, destination)?;
+    let mut locked = growth.core.heaps.lock();
+    locked.blocks().transfer_all(UNUSED, destination.index);
+    Ok(locked)
+}
+
 /// Makes every chunk that is all free the destination's.
 pub fn chunks<B: Backend>(
     growth: &Growth<'_, B>,
     destination: &Stream<B>,
 ) -> Result<(), BackendError> {
-    recycle::free_all_behind_waits(growth, destination)?;
-    let mut locked = growth.core.heaps.lock();
-    locked.blocks().transfer_all(UNUSED, destination.index);
+    let mut locked = take_deferred_and_unused(growth, destination)?;
     let sources = locked.blocks().streams().richest_sources(usize::MAX);
     drop(locked);
     sources.iter().try_for_each(|it| behind_wait(growth, it, destination, Pick::Chunks).map(drop))
@@ -150,9 +160,7 @@ pub fn everything<B: Backend>(
     destination: &Stream<B>,
     size: Option<usize>,
 ) -> Result<(), BackendError> {
-    recycle::free_all_behind_waits(growth, destination)?;
-    let mut locked = growth.core.heaps.lock();
-    locked.blocks().transfer_all(UNUSED, destination.index);
+    let mut locked = take_deferred_and_unused(growth, destination)?;
     let (heap, streams) = (destination.index, locked.blocks().streams());
     let mut sources = streams.richest_sources(usize::MAX);
     // It comes last, since its small blocks may merge with those of any other.

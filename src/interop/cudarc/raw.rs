@@ -102,9 +102,8 @@ impl Pool<Cuda> {
         stream: &RawStream<'_>,
         error: Error,
     ) -> Result<(), Error> {
-        let is_refused = matches!(error, Error::BadFree { .. });
-        let heap = is_refused.then(|| CaptureMemory::heap_of_output(&self.0, address));
-        let heap = heap.flatten().ok_or(error)?;
+        let Error::BadFree { .. } = error else { return Err(error) };
+        let heap = CaptureMemory::heap_of_output(&self.0, address).ok_or(error)?;
         self.check_for_loss(stream.precede_graph_heap(&heap.stream().queue))
     }
 

@@ -74,7 +74,11 @@ impl<B: Device> Memory for Hardware<B> {
     fn room_for_values(&self, limit: usize) -> (usize, usize) {
         let (is_other, kept) = (self.in_flight.others(), Cell::new(0));
         let is_kept = |block: Range<usize>| {
-            is_other(block.clone()).then(|| kept.set(kept.get() + block.len())).is_some()
+            let stays = is_other(block.clone());
+            if stays {
+                kept.set(kept.get() + block.len());
+            }
+            stays
         };
         (self.pool.room_beside(limit, is_kept), kept.get())
     }

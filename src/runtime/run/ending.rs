@@ -73,7 +73,7 @@ impl Ending {
         catch_and_log_panic(|| drop(error));
     }
 
-    /// Counts the run against its submit queue, and says whether that has room.
+    /// Counts the run against its submit queue, or fails if that is full.
     pub fn accept(&self, queue: &Arc<SubmitQueue>) -> Result<(), RuntimeError> {
         let accepted = queue.accept()?;
         self.locked.lock().completion.as_mut().expect("it has not started").accepted =

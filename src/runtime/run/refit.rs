@@ -60,8 +60,8 @@ impl<'a> Problem<'a> {
     /// Changes the free nodes' `replicas`, the largest first, so that their sizes add up to no more than each capacity.
     fn pack(mut self, mut replicas: Vec<u16>) -> Option<Vec<u16>> {
         let mut free = std::mem::take(&mut self.free);
-        let (mut room, is_free) =
-            (self.capacities.clone(), HashSet::<_, ahash::RandomState>::from_iter(free.clone()));
+        let mut room = std::mem::take(&mut self.capacities);
+        let is_free = HashSet::<_, ahash::RandomState>::from_iter(free.iter().copied());
         for node in (0..replicas.len()).filter(|node| !is_free.contains(node)) {
             let replica = self.replica(node, &replicas);
             room[replica.device] = room[replica.device].saturating_sub(self.size(replica));
